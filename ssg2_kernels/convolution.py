@@ -1,5 +1,8 @@
-"""A 3D convolution whose backward pass is fast and right."""
+"""Grouped convolutions that avoid PyTorch's slow or wrong cases."""
 
+import contextlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +11,31 @@ from torch.nn.grad import conv2d_weight
 
 from .functional import _autocast
 from .ops.operator import needs_plain_pytorch
+
+# oneDNN's kernels fill no more of a vector than a group has channels.
+_LEAST_GROUP = 8
+# Without oneDNN, a convolution in one of these types takes several times as long as in float32.
+_HAS_KERNELS = {
+    dtype: torch.backends.mkldnn.is_available()
+    and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
+}
+
+
+class Conv2d(nn.Conv2d):
+    """A convolution with a square kernel of odd size and same padding."""
+
+    def __init__(self, inputs: int, outputs: int, kernel_size: int, **options: Any) -> None:
+        super().__init__(inputs, outputs, kernel_size, padding=kernel_size // 2, **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.ndim != 4 or torch.compiler.is_exporting():
+            return super().forward(x)
+
+        def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+            return torch.conv2d(x, weight, bias, self.stride, self.padding, 1, groups)
+
+        return _on_cpu(self, x, convolve)
 
 
 class Conv3d(nn.Conv3d):
@@ -26,17 +54,37 @@ class Conv3d(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda and self.groups == self.in_channels:
             return _tap_by_tap(x, self.weight, self.bias, self.groups)
-        if (
-            x.device.type != "cpu"
-            or self.groups == 1
-            or not torch.is_grad_enabled()
-            or torch.compiler.is_exporting()
-            or needs_plain_pytorch()
-        ):
+        if not x.is_cpu or x.ndim != 5 or torch.compiler.is_exporting() or needs_plain_pytorch():
             return super().forward(x)
-        parameters = [self.weight] if self.bias is None else [self.weight, self.bias]
-        x, weight, *bias = _autocast(x, *parameters)
-        return _Grouped.apply(x, weight, bias[0] if bias else None, self.groups)
+        records = self.groups > 1 and torch.is_grad_enabled()
+        return _on_cpu(self, x, _Grouped.apply if records else _convolve_3d)
+
+
+def _on_cpu(layer: Conv2d | Conv3d, x: Tensor, convolve: Callable[..., Tensor]) -> Tensor:
+    """Calls `convolve(x, weight, bias, groups)` in the type and the groups that are fastest."""
+    x, weight, *rest = _autocast(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
+    dtype, width, groups = x.dtype, weight.shape[1], layer.groups
+    # In bfloat16, a strided depthwise convolution's gradients take four to ten times as long.
+    slow_backward = width == 1 and layer.stride[0] > 1 and torch.is_grad_enabled()
+    if (
+        dtype in _HAS_KERNELS
+        and dtype == weight.dtype
+        and (slow_backward or not _HAS_KERNELS[dtype])
+    ):
+        x, weight, *rest = (each.float() for each in (x, weight, *rest))
+    together = math.gcd(groups, max(_LEAST_GROUP // width, 1))
+    # Merging narrow groups is up to twice as fast, except in channels-last float32.
+    if width > 1 and together > 1 and (x.dtype.itemsize == 2 or x.stride(1) != 1):
+        groups //= together
+        blocks = weight.flatten(1).unflatten(0, (groups, together, -1, 1))
+        diagonal = torch.eye(together, dtype=weight.dtype, device=weight.device)[:, None, :, None]
+        weight = (blocks * diagonal).reshape(len(weight), -1, *weight.shape[2:])
+    with torch.autocast("cpu", enabled=False) if x.dtype != dtype else contextlib.nullcontext():
+        return convolve(x, weight, rest[0] if rest else None, groups).to(dtype)
+
+
+def _convolve_3d(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+    return torch.conv3d(x, weight, bias, padding=weight.shape[-1] // 2, groups=groups)
 
 
 def _tap_by_tap(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
@@ -60,7 +108,7 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.groups = groups
-        return torch.conv3d(x, weight, bias, padding=weight.shape[-1] // 2, groups=groups)
+        return _convolve_3d(x, weight, bias, groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -76,7 +124,7 @@ class _Grouped(torch.autograd.Function):
 
 def _input_gradient(grad: Tensor, weight: Tensor, groups: int) -> Tensor:
     adjoint = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3, 4)
-    return torch.conv3d(grad, adjoint, padding=weight.shape[-1] // 2, groups=groups)
+    return _convolve_3d(grad, adjoint, None, groups)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, groups: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import checks, reference
-from .convolution import Conv3d
+from .convolution import Conv2d, Conv3d
 from .functional import d2s, patch_tanimoto_attention
 from .layers import normalise
 from .patches import Patches
@@ -87,9 +87,7 @@ class PatchTanimotoAttention(nn.Module):
         self.depth = checks.number("depth", depth, 0, checks.MAX_DEPTH)
         self.shift = checks.number("shift", shift)
 
-        convolution: Callable[..., nn.Module] = Conv3d
-        if len(self.patches) == 3:
-            convolution = functools.partial(nn.Conv2d, padding=kernel_size // 2)
+        convolution = Conv2d if len(self.patches) == 3 else Conv3d
 
         def projection(outputs: int) -> Projection:
             return Projection(

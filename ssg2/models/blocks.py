@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import ssg2_kernels as sk
-from ssg2_kernels.convolution import Conv3d
+from ssg2_kernels.convolution import Conv2d, Conv3d
 from ssg2_kernels.layers import masked_gelu, normalise
 from ssg2_kernels.patches import Patches
 
@@ -51,7 +51,7 @@ class Bottleneck(Recomputable):
         self.expand = Pointwise(inputs, hidden)
         self.expand_norm = norm(hidden)
         self.depthwise = (
-            nn.Conv2d(hidden, hidden, 3, stride, padding=1, groups=hidden)
+            Conv2d(hidden, hidden, 3, stride=stride, groups=hidden)
             if rank == 2
             else Conv3d(hidden, hidden, 3, groups=hidden)
         )
