@@ -5,7 +5,7 @@
 // consecutive patches wherever it is. The lines over one set of patches are a group.
 #pragma once
 
-#include "runtime.h"
+#include "storage.h"
 
 namespace ssg2::SSG2_VARIANT {
 
@@ -154,13 +154,19 @@ class LineAccess {
     const int64_t length = count(inner), repeats = count(outer);
     const int64_t from_step = kToBuffer ? inner.stride : inner.dense;
     const int64_t to_step = kToBuffer ? inner.dense : inner.stride;
+    if (level <= 1 && to_step == 1 && from_step == 1 && length > 1) {
+      return with_copier(length * sizeof(Item), [&](auto copy) SSG2_LAMBDA {
+        for (int64_t i = 0; i < repeats; ++i, line += outer.stride, buffer += outer.dense) {
+          char *place = reinterpret_cast<char*>(line), *row = reinterpret_cast<char*>(buffer);
+          kToBuffer ? copy(row, place) : copy(place, row);
+        }
+      });
+    }
     for (int64_t i = 0; i < repeats; ++i, line += outer.stride, buffer += outer.dense) {
       const Item* from = kToBuffer ? line : buffer;
       Item* to = kToBuffer ? buffer : line;
       if (level > 1) {
         copy_loop<kToBuffer>(line, buffer, take, level - 1);
-      } else if (to_step == 1 && from_step == 1) {
-        std::memcpy(to, from, length * sizeof(Item));
       } else if (to_step == 1 && from_step == 0) {
         std::fill_n(to, length, *from);
       } else {

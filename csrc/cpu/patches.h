@@ -17,27 +17,6 @@ SSG2_INLINE int64_t advance(int64_t (&digits)[kMaxAxes], const int64_t* extents,
   return change;
 }
 
-// Calls visit(copy) with a function copy(to, from) of `bytes`, which makes no call and few
-// branches.
-template <int kPiece = SSG2_VECTOR_BYTES, class Visitor>
-SSG2_INLINE void with_copier(int64_t bytes, Visitor&& visit) {
-  if constexpr (kPiece > 2) {
-    if (bytes < kPiece) return with_copier<kPiece / 2>(bytes, visit);
-  }
-  if (bytes == kPiece) {
-    return visit([&](char* to, const char* from)
-                     SSG2_LAMBDA { __builtin_memcpy(to, from, kPiece); });
-  }
-  visit([last = bytes - kPiece](char* to, const char* from) SSG2_LAMBDA {
-    __builtin_memcpy(to, from, kPiece);
-    for (int64_t at = kPiece; kPiece == SSG2_VECTOR_BYTES && at < last; at += kPiece) {
-      __builtin_memcpy(to + at, from + at, kPiece);
-      asm("");  // Keeps the loop from becoming a call to memcpy.
-    }
-    __builtin_memcpy(to + last, from + last, kPiece);  // It may overlap the piece before it.
-  });
-}
-
 // Consecutive patches. They are mostly neighbours in memory, so each run of elements is copied for
 // all of them before the next.
 class PatchBatch {

@@ -72,6 +72,27 @@ SSG2_INLINE void store(BFloat16* target, Floats x) {
   write(target, shorten(Words(round_to_bfloat16(x)) >> 16));
 }
 
+// Writes past the caches, which saves reading the line first, if the target is aligned and that
+// can be done. `finish_streaming` must follow before another thread reads it.
+template <class Stored>
+SSG2_INLINE void stream(Stored* target, Vec<Wide<Stored>> x) {
+#if SSG2_VECTOR_BYTES > 16
+  if constexpr (std::is_same_v<Stored, float>) {
+    if (reinterpret_cast<uintptr_t>(target) % sizeof x == 0) {
+      asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<Floats*>(target)) : "v"(x));
+      return;
+    }
+  }
+#endif
+  store(target, x);
+}
+
+SSG2_INLINE void finish_streaming() {
+#if SSG2_VECTOR_BYTES > 16
+  _mm_sfence();
+#endif
+}
+
 // The first `count` elements, fewer than a vector holds, and zeros.
 template <class Stored>
 SSG2_INLINE Vec<Wide<Stored>> load_some(const Stored* source, int64_t count) {
@@ -102,6 +123,27 @@ SSG2_INLINE void narrow(const Wide<Stored>* source, Stored* target, int64_t coun
   int64_t i = 0;
   for (; i + kStep <= count; i += kStep) store(target + i, load(source + i));
   if (i < count) store_some(target + i, load(source + i), count - i);
+}
+
+// Calls visit(copy) with a function copy(to, from) of `bytes`, which are at least two. It makes no
+// call and few branches.
+template <int kPiece = SSG2_VECTOR_BYTES, class Visitor>
+SSG2_INLINE void with_copier(int64_t bytes, Visitor&& visit) {
+  if constexpr (kPiece > 2) {
+    if (bytes < kPiece) return with_copier<kPiece / 2>(bytes, visit);
+  }
+  if (bytes == kPiece) {
+    return visit([&](char* to, const char* from)
+                     SSG2_LAMBDA { __builtin_memcpy(to, from, kPiece); });
+  }
+  visit([last = bytes - kPiece](char* to, const char* from) SSG2_LAMBDA {
+    __builtin_memcpy(to, from, kPiece);
+    for (int64_t at = kPiece; kPiece == SSG2_VECTOR_BYTES && at < last; at += kPiece) {
+      __builtin_memcpy(to + at, from + at, kPiece);
+      asm("");  // Keeps the loop from becoming a call to memcpy.
+    }
+    __builtin_memcpy(to + last, from + last, kPiece);  // It may overlap the piece before it.
+  });
 }
 
 // Calls visit(Stored{}) for the type with this number, which computes in T.

@@ -24,6 +24,7 @@ struct Line {
   void* outputs[kMaxOutputs];
   T scalars[kMaxScalars];
   bool one_patch;  // Then any lane may hold a term, and the sums stay in registers.
+  bool streams;    // Whether the outputs are written past the caches.
 };
 
 // The lanes whose byte is not zero.
@@ -46,7 +47,7 @@ void apply_to_line(Line<Wide<Stored>>& line, int64_t count) {
   for (int i = 0; i < F::kInputs; ++i) inputs[i] = static_cast<const Stored*>(line.inputs[i]);
   for (int i = 0; i < F::kOutputs; ++i) outputs[i] = static_cast<Stored*>(line.outputs[i]);
 
-  const bool one_patch = line.one_patch;
+  const bool one_patch = line.one_patch, streams = line.streams;
   V totals[kMaxSums] = {};
 
   const auto step = [&](int64_t at, int64_t lanes, bool whole) SSG2_LAMBDA {
@@ -69,8 +70,9 @@ void apply_to_line(Line<Wide<Stored>>& line, int64_t count) {
     SSG2_UNROLL
     for (int i = 0; i < F::kOutputs; ++i) {
       if (!outputs[i]) continue;
-      whole ? store(outputs[i] + at, point.out[i])
-            : store_some(outputs[i] + at, point.out[i], lanes);
+      !whole    ? store_some(outputs[i] + at, point.out[i], lanes)
+      : streams ? stream(outputs[i] + at, point.out[i])
+                : store(outputs[i] + at, point.out[i]);
     }
     SSG2_UNROLL
     for (int i = 0; i < F::kSums; ++i) {
@@ -125,6 +127,8 @@ class Walker {
 
  private:
   static constexpr int64_t kElementsPerThread = 8192;
+  // A smaller output may still be in the caches when it is next read.
+  static constexpr int64_t kStreamedBytes = 32 << 20;
   // A lane sums this many lines before its sum moves on to double precision.
   static constexpr int kLinesPerFlush = 64;
   using Totals = double[kMaxSums][Line<T>::kRoom];
@@ -175,6 +179,8 @@ class Walker {
     const int64_t lanes = round_up(lines_.take * lines_.inner, kLanes<T>);
     std::copy_n(walk_.scalars, kMaxScalars, line.scalars);
     line.one_patch = lines_.segment_count == 1 && lines_.take * lines_.inner >= kLanes<T>;
+    line.streams = product(walk_.grid.sizes, walk_.grid.rank) * bytes >= kStreamedBytes;
+    for (const Staged& output : outputs) line.streams &= !output.access.staged();
     for (int i = 0; i < formula_.sums; ++i) std::fill_n(line.sums[i], lanes, T(0));
     for (int i = 0; i < formula_.coefficients; ++i) {
       std::fill_n(line.coefficients[i], lanes, *context_.resolve<T>(walk_.coefficients[i]));
@@ -213,6 +219,7 @@ class Walker {
         }
       }
     }
+    if (line.streams) finish_streaming();
   }
 
   void spread_coefficients(Line<T>& line, Range patches) const {

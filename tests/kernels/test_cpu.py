@@ -159,3 +159,12 @@ def test_a_thread_limit_and_a_fork_leave_no_work_undone():
     environment = os.environ | {"OMP_THREAD_LIMIT": "2"}
     command = [sys.executable, "-c", FEWER_THREADS_THEN_A_FORK]
     subprocess.run(command, env=environment, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("width", [4096, 4099])
+def test_outputs_that_are_written_past_the_caches(width):
+    """Rows of the odd width start at every alignment."""
+    x = torch.randn(2049, width + 1, generator=torch.Generator().manual_seed(0))[:, :width]
+    with sk.use_backend("cpu"):
+        parts = torch.cat([sk.d2s(part) for part in x.split(512)])
+        assert torch.equal(sk.d2s(x), parts)
