@@ -1,6 +1,6 @@
 """The public functions: they check their arguments, follow autocast and call an operator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,20 +15,20 @@ from .precision import compute_type
 
 def d2s(x: Tensor) -> Tensor:
     """The attention's activation: the second derivative of sigmoid(-x), odd and within ±√3/18."""
-    checks.floating(x=x)
-    if x.ndim > MAX_AXES:
-        return d2s(x.flatten()).view(x.shape)
-    return pointwise.D2S(x)
+    if isinstance(x, Tensor) and x.ndim > MAX_AXES:
+        checks.floating(x=x)
+        return _d2s(x.flatten()).view(x.shape)
+    return _d2s(x)
 
 
 def hamacher_tnorm(a: Tensor | float, b: Tensor | float, gamma: float = 1e-5) -> Tensor:
     """Fuzzy intersection, ab / (γ + (1 - γ)(a + b - ab)). Broadcasts like `torch.mul`."""
-    return _hamacher(pointwise.TNORM, a, b, gamma)
+    return _hamacher(_tnorm, a, b, gamma)
 
 
 def hamacher_tconorm(a: Tensor | float, b: Tensor | float, gamma: float = 1e-5) -> Tensor:
     """Fuzzy union, 1 - tnorm(1 - a, 1 - b). Broadcasts like `torch.mul`."""
-    return _hamacher(pointwise.TCONORM, a, b, gamma)
+    return _hamacher(_tconorm, a, b, gamma)
 
 
 def patch_tanimoto_similarity(
@@ -95,6 +95,25 @@ def tanimoto_loss(
         A scalar, in float32 for half-precision inputs. It is 0 if no slice counts.
     """
     return _loss(pred, target, mask, _frozen(dim), depth)
+
+
+@prepares(pointwise.D2S)
+def _d2s(x: Tensor) -> Arguments:
+    checks.floating(x=x)
+    return (x,)
+
+
+def _fuzzy(a: Tensor, b: Tensor, gamma: float) -> Arguments:
+    checks.floating(a=a, b=b)
+    checks.broadcastable(a, b)
+    gamma = checks.number("gamma", gamma, 0)
+    # As in torch.mul, a tensor without axes does not widen one that has some.
+    ranked = [x.dtype for x in (a, b) if x.ndim] or [a.dtype, b.dtype]
+    dtype = torch.promote_types(ranked[0], ranked[-1])
+    return _cast(a, dtype), _cast(b, dtype), gamma
+
+
+_tnorm, _tconorm = prepares(pointwise.TNORM)(_fuzzy), prepares(pointwise.TCONORM)(_fuzzy)
 
 
 @prepares(attention.SIMILARITY)
@@ -171,19 +190,11 @@ def _frozen(values: Any) -> Any:
 
 
 def _hamacher(
-    operator: pointwise.Pointwise, a: Tensor | float, b: Tensor | float, gamma: float
+    operator: Callable[..., Tensor], a: Tensor | float, b: Tensor | float, gamma: float
 ) -> Tensor:
     a, b = _operand("a", a, b), _operand("b", b, a)
-    checks.floating(a=a, b=b)
-    checks.broadcastable(a, b)
-    gamma = checks.number("gamma", gamma, 0)
-    if a.dtype != b.dtype:
-        # As in torch.mul, a tensor without axes does not widen one that has some.
-        ranked = [x.dtype for x in (a, b) if x.ndim] or [a.dtype, b.dtype]
-        dtype = torch.promote_types(ranked[0], ranked[-1])
-        a, b = a.to(dtype), b.to(dtype)
-    if max(a.ndim, b.ndim) > MAX_AXES:
-        left, right = torch.broadcast_tensors(a, b)
+    if a.ndim > MAX_AXES or b.ndim > MAX_AXES:
+        left, right = torch.broadcast_tensors(*_fuzzy(a, b, gamma)[:2])
         return operator(left.flatten(), right.flatten(), gamma).view(left.shape)
     return operator(a, b, gamma)
 
