@@ -33,9 +33,11 @@ def _allocate_saved(q: Tensor, k: Tensor, patches: Sequence[int], gated: bool) -
     wide = compute_type(q.dtype)
     queries, keys = _count(q, patches), _count(k, patches)
     always = 2 * (queries + keys) + (keys if gated else 0)
-    half_an_input = math.prod(k.shape[1:]) * k.dtype.itemsize // (2 * wide.itemsize)
+    # The similarity's result is itself of the Gram matrix's size, so it can afford more.
+    halves_of_an_input = 1 if gated else 8
+    room = halves_of_an_input * math.prod(k.shape[1:]) * k.dtype.itemsize // (2 * wide.itemsize)
     # Arithmetic in place of a branch, so that symbolic shapes need no guard.
-    keep = torch.sym_min(1, half_an_input // (queries * keys + always))
+    keep = torch.sym_min(1, room // (queries * keys + always))
     return q.new_empty(q.shape[0] * (keep * queries * keys + always), dtype=wide)
 
 
