@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--overwrite", action="store_true", help="replaces the run")
     for own, options in (inspect, DataConfig), (train, Config):
         own.add_argument("--config", help="a YAML file of these options")
-        _add_options(own, options)
+        add_options(own, options)
 
     predict = command("predict", "write a map of each image")
     evaluate = command("evaluate", "score a run against masks")
@@ -60,14 +60,14 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("run", help="the run's folder")
     predict.add_argument("images", nargs="+", help="files or folders")
     predict.add_argument("--out", required=True, help="the folder for the maps")
-    _add_options(predict, PredictOptions)
+    add_options(predict, PredictOptions)
     evaluate.add_argument("--json", help="a file for all the scores")
     evaluate.add_argument("--out", help="the folder for the pictures (default: RUN/evaluation)")
-    _add_options(evaluate, EvaluateOptions)
+    add_options(evaluate, EvaluateOptions)
     return parser
 
 
-def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+def add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
     fields = sorted(options.model_fields.items(), key=lambda item: not item[1].is_required())
     for name, field in fields:
         form: dict[str, Any] = {"help": field.description}

@@ -11,18 +11,18 @@ from .errors import InputError
 from .files import StrPath
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {"width": 8, "batch": 2, "steps": 200, "validate_every": 100, "rate": 8e-3},
+    "tiny": {"width": 8, "chip": 64, "steps": 200, "validate_every": 100, "rate": 8e-3},
     "small": {},
     "paper": {
         "width": 96,
         "depths": [2, 2, 5, 2],
         "sequence_depth": 2,
         "chip": 256,
-        "batch": 2,
         "supports": 5,
         "predict_supports": 16,
         "recipe": "paper",
         "rate": 1e-3,
+        "weight_decay": 0,
         "steps": 100_000,
         "validate_every": 2000,
         "workers": 4,
@@ -32,6 +32,7 @@ STORED_SUPPORTS = 16
 
 Count = Annotated[int, Field(ge=1)]
 Supports = Annotated[int, Field(ge=1, le=STORED_SUPPORTS)]
+Recipe = Literal["muon", "short", "plateau", "paper"]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
@@ -71,19 +72,23 @@ class Inputs(Options):
 class Labelled(Inputs):
     images: Path = _option(..., "a folder, a file, or a quoted pattern such as 'tiles/*.tif'")
     masks: Path = _option(..., "the same for the masks, or GeoJSON")
+    only: list[str] = _option([], "uses only the images whose names match these patterns")
     ignore: list[str] = _option([], "mask values or colours to leave out of loss and metrics")
     threshold: float | None = _option(None, "makes two classes: below this value, and the rest")
 
 
-class DataConfig(Labelled):
+class Classed(Labelled):
     classes: list[str] = _option([], "such as road=1 or 'road=#6EC1E4' (default: those found)")
     label_field: str | None = _option(None, "the GeoJSON property that holds the class")
+    whole: bool = _option(False, "resizes each image to one chip, keeping its aspect")
+
+
+class DataConfig(Classed):
     val_images: Path | None = _option(None, "validation images, in place of a split")
     val_masks: Path | None = _option(None, "their masks (default: --masks)")
     val_names: list[str] = _option([], "validates on the images whose names match these patterns")
     val_fraction: float = _option(0.2, "the share that a split holds out", gt=0, lt=1)
     split: Literal["auto", "image", "area"] = _option("auto", "auto: by area below five images")
-    whole: bool = _option(False, "resizes each image to one chip, keeping its aspect")
     seed: int = _option(0, "for the split, the weights and the chips", ge=0, lt=2**63)
 
 
@@ -96,16 +101,17 @@ class Config(DataConfig):
     width: int = _option(16, "the first level's channels", ge=4, multiple_of=4)
     depths: list[Count] = _option([1, 1, 1, 1], "blocks at each level", min_length=4, max_length=4)
     sequence_depth: int = _option(1, "SSG2's blocks over the sequence", ge=0)
-    chip: int = _option(64, "the side of the network's input", ge=64, le=4096, multiple_of=32)
+    chip: int = _option(128, "the side of the network's input", ge=64, le=4096, multiple_of=32)
     downsample: float = _option(1, "image pixels to a side of one chip pixel", ge=1, le=64)
     supports: Supports = _option(2, "SSG2's supports in training")
     predict_supports: Supports = _option(2, "its supports in validation and, by default, later")
-    batch: Count = _option(4, "chips in a step, in each process")
-    steps: Count = _option(800, "optimiser steps")
-    recipe: Literal["short", "paper"] = _option("short", "optimiser, schedule and augmentation")
-    rate: float = _option(4e-3, "the peak learning rate", gt=0)
-    weight_decay: float = _option(0, "decoupled weight decay", ge=0)
-    validate_every: Count = _option(200, "steps between validations, each of which saves the run")
+    batch: Count = _option(2, "chips in a step, in each process")
+    steps: Count = _option(1000, "optimiser steps")
+    recipe: Recipe = _option("muon", "optimiser, schedule and augmentation")
+    patience: Count = _option(10, "validations in the plateau recipe's running mean")
+    rate: float = _option(6e-3, "the peak learning rate", gt=0)
+    weight_decay: float = _option(0.05, "decoupled weight decay", ge=0)
+    validate_every: Count = _option(250, "steps between validations, each of which saves the run")
     precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "of the training steps")
     recompute: bool = _option(False, "trades time for memory")
     workers: int = _option(0, "processes that load chips", ge=0)

@@ -24,6 +24,7 @@ from .run import Build, Run
 from .windows import Segmenter
 
 WORST_SHOWN = 4
+THUMBNAIL_SIDE = 400
 
 
 class Scored(NamedTuple):
@@ -50,7 +51,7 @@ def compare(
     mine = own_share(list(enumerate(scenes)))
     with together():
         for number, scene in mine:
-            thumbnails = (pictures.Thumbnail(scene.box, 400) for _ in range(2))
+            thumbnails = (pictures.Thumbnail(scene.box, THUMBNAIL_SIDE) for _ in range(2))
             own = Scored(number, np.zeros_like(total), *thumbnails)
             for block in segmenter.blocks(scene.image, scene.box):
                 truth, predicted = _truth(scene, block.box, legend, erode), block.classes()
@@ -79,7 +80,7 @@ def evaluate(
     left_out = {stored.legend.index(name) for name in options.leave_out}
     segmenter, notes = Segmenter.of(stored, options, build), list[str]()
     with small_cache():
-        scenes, legend = _scenes(stored, options, notes)
+        scenes, legend = scenes_to_score(stored, options, notes)
         say_notes(notes)
         pixels = sum(scene.box.height * scene.box.width for scene in own_share(scenes))
         with progress("Scoring", pixels) as advance:
@@ -100,7 +101,9 @@ def evaluate(
     return result
 
 
-def _scenes(run: Run, options: EvaluateOptions, notes: list[str]) -> tuple[list[Scene], Legend]:
+def scenes_to_score(
+    run: Run, options: EvaluateOptions, notes: list[str]
+) -> tuple[list[Scene], Legend]:
     """Checks all that it can before the network runs."""
     legend = run.legend
     if options.threshold is None:

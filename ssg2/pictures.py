@@ -17,7 +17,7 @@ from .data.rasters import Box, Image
 from .files import replacing
 
 # A name with dollar signs is not a formula.
-_plain_text = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
+plain_text = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
 
 # Strong colours before pale ones, and orange first, since class 1 is often the only foreground.
 _PALETTE = [
@@ -42,16 +42,16 @@ class Thumbnail:
         self.values[..., -top : kept.shape[-2] - top, -left : kept.shape[-1] - left] = kept
 
 
-@_plain_text
+@plain_text
 def draw_overlay(path: Path, image: Image, classes: Thumbnail, legend: Legend) -> None:
     aspect = np.clip(image.box.height / image.box.width, 0.3, 1.5)
     figure = Figure((9, 9 * aspect + 0.7), layout="constrained")
-    blend = 0.55 * _photograph(image, classes) + 0.45 * _colours(legend)[classes.values]
-    _show(figure.subplots(), blend, image.path.name)
-    _save(figure, path, legend)
+    blend = 0.55 * photograph(image, classes) + 0.45 * _colours(legend)[classes.values]
+    show(figure.subplots(), blend, image.path.name)
+    save(figure, path, legend)
 
 
-@_plain_text
+@plain_text
 def draw_comparison(
     path: Path, rows: Sequence[tuple[Image, Thumbnail, Thumbnail, float]], legend: Legend
 ) -> None:
@@ -59,17 +59,17 @@ def draw_comparison(
     figure, colours = Figure((12, 3.2 * len(rows) + 0.6), layout="constrained"), _colours(legend)
     grid = figure.subplots(len(rows), 4, squeeze=False)
     for axes, (image, truth, predicted, error) in zip(grid, rows, strict=True):
-        photograph = _photograph(image, truth)
+        picture = photograph(image, truth)
         wrong = (truth.values != predicted.values) & (truth.values >= 0) & (predicted.values >= 0)
-        faded = 0.5 + 0.5 * photograph.mean(-1, keepdims=True)
-        _show(axes[0], photograph, image.path.name)
-        _show(axes[1], colours[truth.values], "mask (white is ignored)")
-        _show(axes[2], colours[predicted.values], "prediction")
-        _show(axes[3], np.where(wrong[..., None], (0.85, 0.1, 0.1), faded), f"{error:.1%} wrong")
-    _save(figure, path, legend)
+        faded = 0.5 + 0.5 * picture.mean(-1, keepdims=True)
+        show(axes[0], picture, image.path.name)
+        show(axes[1], colours[truth.values], "mask (white is ignored)")
+        show(axes[2], colours[predicted.values], "prediction")
+        show(axes[3], np.where(wrong[..., None], (0.85, 0.1, 0.1), faded), f"{error:.1%} wrong")
+    save(figure, path, legend)
 
 
-@_plain_text
+@plain_text
 def draw_confusion(path: Path, matrix: np.ndarray, legend: Legend) -> None:
     side = min(3 + 0.5 * len(matrix), 20)
     figure = Figure((side + 0.5, side), layout="constrained")
@@ -82,10 +82,10 @@ def draw_confusion(path: Path, matrix: np.ndarray, legend: Legend) -> None:
     axes.set_xticks(range(len(matrix)), legend.names, rotation=45, ha="right")
     axes.set_yticks(range(len(matrix)), legend.names)
     axes.set(xlabel="predicted", ylabel="true", title="Share of each true class's pixels")
-    _save(figure, path)
+    save(figure, path)
 
 
-@_plain_text
+@plain_text
 def draw_curves(path: Path, history: Sequence[Mapping[str, Any]]) -> None:
     figure = Figure((9, 3.5), layout="constrained")
     left, right = figure.subplots(1, 2)
@@ -96,10 +96,10 @@ def draw_curves(path: Path, history: Sequence[Mapping[str, Any]]) -> None:
     right.plot(column["step"], column["mean_iou"], marker=".", label="mean IoU")
     right.set(xlabel="step", title="Validation")
     right.legend()
-    _save(figure, path)
+    save(figure, path)
 
 
-def _photograph(image: Image, like: Thumbnail) -> np.ndarray:
+def photograph(image: Image, like: Thumbnail) -> np.ndarray:
     """The first three bands, or the first, stretched for the eye."""
     small = Thumbnail(like.box, like.side)
     for strip in like.box.strips():
@@ -120,12 +120,12 @@ def _colours(legend: Legend) -> np.ndarray:
     return np.array([*colours, (1, 1, 1)])
 
 
-def _show(axes: Any, picture: np.ndarray, title: str) -> None:
+def show(axes: Any, picture: np.ndarray, title: str) -> None:
     axes.imshow(picture.clip(0, 1), interpolation="nearest")
     axes.set(title=title, xticks=[], yticks=[])
 
 
-def _save(figure: Figure, path: Path, legend: Legend | None = None) -> None:
+def save(figure: Figure, path: Path, legend: Legend | None = None) -> None:
     if legend:
         keys = [Patch(facecolor=colour, edgecolor="0.5") for colour in _colours(legend)[:-1]]
         figure.legend(keys, legend.names, loc="outside lower center", ncols=min(len(keys), 8))

@@ -19,6 +19,7 @@ from .files import StrPath, write_bytes
 from .inspection import summarise
 from .metrics import shown
 from .models.networks import Network
+from .objective import Loss
 from .processes import processes, together
 from .run import (
     CONFIG,
@@ -34,7 +35,7 @@ from .run import (
     write_tensors,
 )
 from .start import new_network
-from .trainer import Loss, Trainer, best_row
+from .trainer import Trainer, best_row
 
 # What a resumed run may change. Files may move, because their content is compared.
 _ADJUSTABLE = {"steps", "validate_every", "workers", "recompute", "precision", "rate", "batch"}
@@ -91,12 +92,12 @@ def train(
     with contextlib.ExitStack() as stack:
         with together():
             if processes().is_main_process:
-                stack.enter_context(_locked(folder))
+                stack.enter_context(locked(folder))
                 # Another training may have begun and ended while the data was read.
                 _check_folder(folder, resume, overwrite)
                 _prepare(trainer, resuming)
         count = sum(x.numel() for x in model.parameters())
-        precision = "bfloat16" if trainer.mixed else "float32"
+        precision = "bfloat16" if trainer.objective.mixed else "float32"
         say(f"Training {run.network} ({count:,} parameters) on {processes().device} in {precision}")
         trainer.fit()
     best = best_row(trainer.history)
@@ -123,7 +124,7 @@ def _check_folder(folder: Path, resume: bool, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
@@ -187,7 +188,7 @@ def _prepare(trainer: Trainer, resuming: bool) -> None:
                 (run.folder / name).unlink(missing_ok=True)
     write_bytes(run.folder / CONFIG, as_yaml(trainer.config))
     if not resuming:
-        if trainer.pairs:
+        if trainer.objective.supports:
             chips = trainer.batches.support_set(STORED_SUPPORTS)
             write_tensors(run.folder / SUPPORTS, {"chips": chips})
         run.save()

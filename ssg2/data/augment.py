@@ -1,6 +1,7 @@
 """Augmentations of an image [C, S, S] and its labels [S, S], drawn from the caller's generator."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,6 +11,12 @@ from torch.nn import functional
 from ..loss import IGNORED
 
 CELLS = 5
+TINT = 0.08
+
+
+def quartered(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    turns = int(random.integers(4))
+    return image.rot90(turns, (-2, -1)), labels.rot90(turns, (-2, -1))
 
 
 def turned(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -20,18 +27,41 @@ def turned(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[
     return image.flip(axes), labels.flip(axes)
 
 
+def varied(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """A symmetry and a tint; half of the time also a zoom and rotation, with mirrored edges."""
+    image, labels = turned(image, labels, random)
+    gain, offset = torch.from_numpy(random.normal(0, TINT, (2, len(image), 1, 1))).float()
+    # Zero stands for no data.
+    image = torch.where(image == 0, 0, image * (1 + gain) + offset)
+    if random.integers(2):
+        return image, labels
+    return _sampled(image, labels, _moved, random, "reflection")
+
+
 def warped(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
     """The paper's: a flip, an elastic or grid distortion, or a shift with zoom and rotation."""
     kind = int(random.integers(5))
     if kind < 2:
         return image.flip(-1 - kind), labels.flip(-1 - kind)
+    return _sampled(image, labels, (_elastic, _distorted, _moved)[kind - 2], random, "zeros")
+
+
+AUGMENTATIONS = {"muon": varied, "short": turned, "plateau": quartered, "paper": warped}
+
+
+def _sampled(
+    image: Tensor,
+    labels: Tensor,
+    places: Callable[[np.ndarray, np.random.Generator], np.ndarray],
+    random: np.random.Generator,
+    outside: str,
+) -> tuple[Tensor, Tensor]:
     size = labels.shape[-1]
-    centres = (2 * np.arange(size) + 1) / size - 1
-    grid = torch.from_numpy((_elastic, _distorted, _moved)[kind - 2](centres, random)).float()[None]
-    image = functional.grid_sample(image[None], grid, align_corners=False)[0]
-    # What comes from outside the chip is zero, which the shift makes "ignored".
+    grid = torch.from_numpy(places((2 * np.arange(size) + 1) / size - 1, random)).float()[None]
+    image = functional.grid_sample(image[None], grid, "bilinear", outside, False)[0]
+    # The shift makes zeros from outside the chip "ignored".
     shifted = (labels - IGNORED).float()[None, None]
-    shifted = functional.grid_sample(shifted, grid, mode="nearest", align_corners=False)
+    shifted = functional.grid_sample(shifted, grid, "nearest", outside, False)
     return image, shifted[0, 0].to(labels.dtype) + IGNORED
 
 

@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 
 from ..config import Config
 from ..loss import IGNORED
-from .augment import turned, warped
+from .augment import AUGMENTATIONS
 from .classes import Legend
 from .rasters import Box, has_data
 from .scenes import Scene
@@ -49,7 +49,7 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng([self.config.seed, _BATCH, step, self.rank])
         first = (step * self.ranks + self.rank) * self.config.batch
-        augment = warped if self.config.recipe == "paper" else turned
+        augment = AUGMENTATIONS[self.config.recipe]
         chips = []
         for position in range(first, first + self.config.batch):
             others = random.integers(len(self.windows), size=self.supports).tolist()
@@ -84,12 +84,11 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
         number, *corner = self.windows[index].tolist()
         scene = self.scenes[number]
         span = self.view.span(scene.box)
-        if self.config.recipe == "short":
-            # Windows at an edge stay there, so that every pixel is still seen.
+        if self.config.recipe != "paper":
+            # A window at an edge stays there half of the time, so that every pixel is still seen.
             for axis, side in enumerate(scene.box[2:]):
-                if 0 < corner[axis] < side - span:
-                    moved = corner[axis] + int(random.integers(-(span // 4), span // 4 + 1))
-                    corner[axis] = min(max(moved, 0), side - span)
+                moved = corner[axis] + int(random.integers(-(span // 4), span // 4 + 1))
+                corner[axis] = max(min(moved, side - span), 0)
         if number in self._resized:
             return self._resized[number]
         box = Box(scene.box.top + corner[0], scene.box.left + corner[1], span, span)

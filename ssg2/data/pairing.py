@@ -1,5 +1,6 @@
 """Finds the files of a data set, and matches them by name."""
 
+import fnmatch
 import glob
 import re
 import unicodedata
@@ -51,6 +52,23 @@ def find_images(source: Path) -> list[Path]:
     if not (images := find(source)):
         raise InputError(f"{source} holds no images ({listed(sorted(RASTERS), 11)})")
     return images
+
+
+def named(paths: Collection[Path], patterns: Sequence[str], source: Path) -> set[Path]:
+    """The files whose name or stem is one of `patterns`, or else matches one."""
+    by_name = defaultdict(list)
+    for path in paths:
+        for name in path.name, path.stem:
+            by_name[name].append(path)
+    chosen = set()
+    for pattern in patterns:
+        names = [pattern] if pattern in by_name else by_name
+        for name in names:
+            if name == pattern or fnmatch.fnmatchcase(name, pattern):
+                chosen.update(by_name[name])
+    if not chosen:
+        raise InputError(f"no image in {source} matches {listed(patterns)}")
+    return chosen
 
 
 def pair(images: Path, masks: Path, notes: list[str], shared: bool = False) -> dict[Path, Path]:

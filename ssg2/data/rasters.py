@@ -211,7 +211,8 @@ class Image:
 
 
 def has_data(pixels: np.ndarray) -> np.ndarray:
-    return ~np.isnan(pixels).all(0)
+    missing = np.isnan(pixels[0])
+    return ~(np.isnan(pixels).all(0) if missing.any() else missing)
 
 
 def matrix(transform: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Images with their masks, and the split into training and validation."""
 
-import fnmatch
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..config import DataConfig, Labelled
-from ..errors import InputError, listed
+from ..errors import InputError
 from . import pairing
 from .masks import THRESHOLD_HINT, Mask, PolygonMask, Polygons, RasterMask, parse_code
 from .rasters import Box, Image, matrix
@@ -39,6 +38,9 @@ def open_scenes(
     """If polygons are labelled with names and `classes` is empty, they are added to it."""
     if options.threshold is not None and options.ignore:
         raise InputError("--threshold leaves no values for --ignore; pass only one of them")
+    if options.only:
+        chosen = pairing.named(pairs, options.only, options.images)
+        pairs = {image: mask for image, mask in pairs.items() if image in chosen}
     vectors = {path for path in pairs.values() if path.suffix.lower() in pairing.VECTORS}
     polygons = {path: Polygons(path, field) for path in sorted(vectors)}
     codes = _label_codes(list(polygons.values()), classes)
@@ -58,9 +60,9 @@ def split(scenes: Sequence[Scene], config: DataConfig) -> tuple[list[Scene], lis
     """Training and validation scenes that share no pixel."""
     few = len(scenes) < FEWEST_TO_SPLIT_BY_IMAGE and not config.whole
     if config.val_names:
-        held = {i for i, scene in enumerate(scenes) if _named(scene.image.path, config.val_names)}
-        if not held:
-            raise InputError(f"no image in {config.images} matches {listed(config.val_names)}")
+        paths = [scene.image.path for scene in scenes]
+        chosen = pairing.named(paths, config.val_names, config.images)
+        held = {index for index, path in enumerate(paths) if path in chosen}
     elif config.split == "area" or (config.split == "auto" and few):
         if config.whole:
             raise InputError("--whole needs whole images, so it cannot split by area")
@@ -94,11 +96,6 @@ def _bounds(scene: Scene) -> np.ndarray:
     corners = [[left + 0.5, right - 0.5] * 2, [top + 0.5] * 2 + [bottom - 0.5] * 2, [1] * 4]
     ground = matrix(scene.image.raster.transform)[:2] @ corners
     return np.array([ground.min(1), ground.max(1)])
-
-
-def _named(path: Path, patterns: Sequence[str]) -> bool:
-    names = path.name, path.stem
-    return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def _cut(scene: Scene, fraction: float) -> tuple[Scene, Scene]:

@@ -89,7 +89,10 @@ def _scenes(
     if both := {path.resolve() for path in pairs} & {path.resolve() for path in held}:
         raise InputError(f"in both training and validation: {listed(sorted(both))}")
     scenes = open_scenes(pairs | held, config, config.label_field, classes)
-    return scenes[: len(pairs)], scenes[len(pairs) :]
+    training = [scene for scene in scenes if scene.image.path in pairs]
+    if not 0 < len(training) < len(scenes):
+        raise InputError("--only must leave images for both training and validation")
+    return training, scenes[len(training) :]
 
 
 def _scan(scene: Scene, moments: "_Moments | None") -> Counter[int]:

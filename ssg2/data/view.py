@@ -25,8 +25,8 @@ class View:
 
     def image(self, pixels: np.ndarray, span: int) -> Tensor:
         """A standardised chip, which is 0 where there is no data."""
-        mean, std = (np.array(x, np.float32)[:, None, None] for x in (self.mean, self.std))
-        image = torch.from_numpy((pixels - mean) / std).nan_to_num_(0, 0, 0)
+        mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32)[..., None, None]
+        image = torch.tensor(pixels).sub_(mean).div_(std).nan_to_num_(0, 0, 0)
         return self._padded(_resized(image, self._size(image.shape[1:], span)), 0)
 
     def labels(self, indices: np.ndarray, span: int) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ssg2.config import load_config
-from ssg2.data.augment import turned, warped
+from ssg2.data.augment import AUGMENTATIONS
 from ssg2.data.chips import Batches
 from ssg2.data.survey import survey
 from ssg2.data.view import View
@@ -13,7 +13,7 @@ from .made import data_set, folders, scene, tiff
 
 
 def batches(root, supports=0, **settings):
-    config = load_config(**folders(root), **{"batch": 1} | settings)
+    config = load_config(**folders(root), **{"batch": 1, "recipe": "short"} | settings)
     found = survey(config)
     view = View(64, config.downsample, config.whole, (0.0,), (1.0,))
     return Batches(found.training, found.legend, view, config, supports), found
@@ -33,7 +33,7 @@ def test_training_uses_every_pixel_but_none_of_validation(tmp_path, size):
     chips, found = batches(tmp_path)
     held = numbers[found.validation[0].box.within(found.validation[0].image.box)]
     seen = np.zeros(numbers.size + 1, bool)
-    for step in range(4 * chips.epoch_steps):
+    for step in range(20 * chips.epoch_steps):
         image, labels = chips[step]
         assert torch.equal(labels[0], torch.where(image[0, 0] > 0, image[0, 0] % 2, -1).short())
         seen[image.long().numpy()] = True
@@ -42,7 +42,7 @@ def test_training_uses_every_pixel_but_none_of_validation(tmp_path, size):
     assert not np.isin(chips.support_set(16), held).any()
 
 
-@pytest.mark.parametrize("recipe", ["short", "paper"])
+@pytest.mark.parametrize("recipe", ["muon", "paper"])
 def test_workers_give_new_augmentations_each_epoch_and_repeat_from_the_seed(tmp_path, recipe):
     data_set(tmp_path, 2)
 
@@ -58,8 +58,10 @@ def test_workers_give_new_augmentations_each_epoch_and_repeat_from_the_seed(tmp_
     assert not torch.equal(first, epochs(0, seed=1))
 
 
-@pytest.mark.parametrize("augment", [turned, warped])
-def test_labels_move_with_their_image(augment):
+@pytest.mark.parametrize("recipe", AUGMENTATIONS)
+def test_labels_move_with_their_image(recipe, monkeypatch):
+    monkeypatch.setattr("ssg2.data.augment.TINT", 0)
+    augment = AUGMENTATIONS[recipe]
     labels = torch.from_numpy(scene(64, 64)[1]).short()
     for seed in range(20):
         image, moved = augment(1 + labels[None].float(), labels, np.random.default_rng(seed))

@@ -14,10 +14,12 @@ from ssg2.api import DivergedError, InputError, Run, evaluate, predict, train
 from ssg2.cli import run_command
 from ssg2.config import load_config
 from ssg2.models.authors import _their_key
+from ssg2.objective import cross_entropy
+from ssg2.optimisers import Optimisers
 from ssg2.run import read_tensors
-from ssg2.trainer import cross_entropy, rate_factor
+from ssg2.schedules import rate_factor
 
-from .made import SMALLEST, data_set, read
+from .made import SMALLEST, brightest, data_set, read, surveyed
 
 ROOT = pathlib.Path(ssg2.__file__).parents[1]
 
@@ -33,8 +35,8 @@ def no_curves(monkeypatch):
 
 
 def small_network(bands, classes):
-    layers = torch.nn.Conv2d(bands, 8, 1), torch.nn.BatchNorm2d(8), torch.nn.Dropout(0.1)
-    return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, classes, 1))
+    layers = torch.nn.Conv2d(bands, 16, 1), torch.nn.Conv2d(16, 16, 1), torch.nn.BatchNorm2d(16)
+    return torch.nn.Sequential(*layers, torch.nn.Dropout(0.1), torch.nn.Conv2d(16, classes, 1))
 
 
 def assert_same_weights(first, second):
@@ -57,7 +59,7 @@ def test_any_network_learns_and_predicts(tmp_path, data):
         predict(run, data["images"], tmp_path / "maps")
 
 
-@pytest.mark.parametrize("recipe", ["short", "paper"])
+@pytest.mark.parametrize("recipe", ["muon", "short", "plateau", "paper"])
 def test_a_run_stopped_at_any_write_resumes_exactly(tmp_path, data, monkeypatch, no_curves, recipe):
     settings = data | {"build": small_network, "steps": 4, "validate_every": 2, "recipe": recipe}
     replace, left = pathlib.Path.replace, -1
@@ -161,8 +163,59 @@ def test_an_authors_checkpoint_starts_a_run(tmp_path, data, no_curves):
 
 def test_the_papers_schedule(data):
     config = load_config(**data, preset="paper")
-    factors = [rate_factor(step, config, epoch_steps=4) for step in (0, 3, 4, 104, 203, 204)]
+    factors = [rate_factor(step, config, 4, []) for step in (0, 3, 4, 104, 203, 204)]
     assert factors == pytest.approx([0.25, 1, 1, 0.5, 0, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scores", "factor"),
+    [
+        ([1, 2, 3, 4, 5, 6], 1),
+        ([5, 5, 5], 1),
+        ([5, 5, 5, 5], 1 / 2),
+        ([1, 2, 9, 3, 9], 1),
+        ([1, 2, 9, 3, 9, 2], 1 / 2),
+        ([5, 5, 5, 5, 5], 1 / 2),
+        ([5, 5, 5, 5, 6, 6, 7], 1 / 2),
+        ([5] * 8, 1 / 8),
+    ],
+)
+def test_the_rate_halves_when_the_running_mean_stalls(data, scores, factor):
+    assert rate_factor(0, load_config(**data, recipe="plateau", patience=2), 1, scores) == factor
+
+
+def test_the_fourth_stall_ends_a_run_for_good(tmp_path, data, no_curves):
+    settings = {"recipe": "plateau", "patience": 1, "validate_every": 1, "rate": 1e-12, "steps": 50}
+    for _ in range(2):
+        train(tmp_path / "run", **data, **settings, build=brightest, resume=True)
+        history = read_tensors(tmp_path / "run/resume.safetensors")[1]["history"]
+        assert [row["rate"] / 1e-12 for row in history] == [1, 1, 1 / 2, 1 / 4, 1 / 8]
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16), (24, 4, 3, 3)])
+def test_muon_takes_the_steps_of_pytorchs(data, shape):
+    torch.manual_seed(0)
+    ours, theirs = torch.zeros(shape), torch.zeros(shape).flatten(1)
+    optimisers = Optimisers([ours], load_config(**data, weight_decay=0.5))
+    twin = torch.optim.Muon([theirs], 0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.flatten(1).clone()
+        optimisers.step(0.1)
+        twin.step()
+    # PyTorch's multiplies in bfloat16.
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_only_chooses_images_by_name_or_pattern(tmp_path):
+    data_set(tmp_path, 6)
+    for kind in "images", "masks":
+        (tmp_path / kind / "5.tif").rename(tmp_path / kind / "[5].tif")
+    found = surveyed(tmp_path, only=["[5].tif", "[01]"], val_names="[5]")
+    names = [[x.image.path.stem for x in part] for part in (found.training, found.validation)]
+    assert names == [["0", "1"], ["[5]"]]
+    with pytest.raises(InputError, match="matches 9"):
+        surveyed(tmp_path, only="9")
 
 
 def test_cross_entropy_of_ignored_pixels_is_zero():

@@ -1,0 +1,99 @@
+"""Each recipe's optimisers."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .config import Config
+
+# A thinner matrix, such as a depthwise kernel or the logits' weights, is left to AdamW.
+LEAST_MATRIX_SIDE = 16
+MOMENTUM = 0.95
+
+
+class Optimisers:
+    """Steps all of a model's parameters. The state's keys are "parameter's number/name"."""
+
+    def __init__(self, parameters: Sequence[Tensor], config: Config) -> None:
+        self.parameters = parameters
+        options: dict[str, Any] = {"lr": config.rate, "weight_decay": config.weight_decay}
+        self.parts: list[torch.optim.Optimizer] = []
+        if config.recipe == "paper":
+            self.parts += [
+                torch.optim.RAdam(parameters, **options, eps=1e-6, decoupled_weight_decay=True)
+            ]
+            return
+        if config.recipe == "muon":
+            self.parts += [Muon([{"params": list(filter(_is_matrix, parameters))}], options)]
+            parameters = [x for x in parameters if not _is_matrix(x)]
+            options = options | {"weight_decay": 0}
+        group = {"params": parameters}
+        self.parts += [torch.optim.AdamW([group], **options, betas=(0.9, 0.99), fused=True)]
+
+    def step(self, rate: float) -> None:
+        for part in self.parts:
+            part.param_groups[0]["lr"] = rate
+            part.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{number}/{name}": x
+            for number, parameter in enumerate(self.parameters)
+            for part in self.parts
+            for name, x in part.state.get(parameter, {}).items()
+        }
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        moments = defaultdict[Tensor, dict[str, Tensor]](dict)
+        for key, tensor in state.items():
+            number, name = key.split("/")
+            moments[self.parameters[int(number)]][name] = tensor
+        for part in self.parts:
+            own = {i: moments[x] for i, x in enumerate(part.param_groups[0]["params"])}
+            part.load_state_dict(part.state_dict() | {"state": own})
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised, and scaled to the size of AdamW's steps.
+
+    `torch.optim.Muon` takes no convolutions, and multiplies in bfloat16, which for our `small`
+    network takes 15 times as long on a CPU with only AVX2.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        alike = defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
+                ahead = weight.grad.lerp(
+                    state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM
+                )
+                alike[ahead.flatten(1).shape].append((weight, ahead.flatten(1)))
+        for shape, pairs in alike.items():
+            weights, directions = zip(*pairs, strict=True)
+            size = 0.2 * max(shape) ** 0.5 * group["lr"]
+            for weight, update in zip(weights, _orthogonal(torch.stack(directions)), strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.reshape(weight.shape), alpha=size)
+
+
+def _orthogonal(x: Tensor) -> Tensor:
+    """Brings each matrix's singular values near 1, by Jordan's quintic Newton–Schulz iteration."""
+    if x.shape[1] > x.shape[2]:
+        return _orthogonal(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def _is_matrix(x: Tensor) -> bool:
+    return x.ndim > 1 and min(len(x), x[0].numel()) >= LEAST_MATRIX_SIDE
