@@ -1,0 +1,244 @@
+"""The search, the final fits and the test. Each finished piece is saved, and never repeated."""
+
+import contextlib
+import csv
+import functools
+import json
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ssg2 import api
+from ssg2.api import DivergedError, InputError
+from ssg2.config import Classed, Config, DataConfig, EvaluateOptions, Labelled, checked
+from ssg2.console import say, say_notes
+from ssg2.data import pairing
+from ssg2.data.masks import code_text
+from ssg2.data.scenes import Scene, open_scenes
+from ssg2.data.survey import survey
+from ssg2.errors import listed
+from ssg2.evaluate import compare, scenes_to_score
+from ssg2.files import replacing, write_json
+from ssg2.run import LOG, Build
+from ssg2.windows import Segmenter
+
+from . import search
+from .contestants import Contestant
+from .options import StudyOptions
+from .search import Trial
+from .split import split
+
+FORMAT = 1
+DESCRIPTION, TRIALS, FIT, TEST = "study.json", "trials.json", "fit.json", "test.npz"
+SHOWN_TILES = 3
+# What a resumed study may change. Files may move, because their names are compared.
+_ADJUSTABLE = {"models", "seeds", "images", "masks", "extra"}
+
+
+class Fit(NamedTuple):
+    steps: int
+    seconds: float
+    score: float  # the last validation's mean IoU
+    ended_by_schedule: bool
+
+
+class Study:
+    """Making one checks the options and the data, and writes nothing."""
+
+    def __init__(self, folder: Path, options: StudyOptions) -> None:
+        self.folder, self.options, self.plan = folder, options, options.plan()
+        full_size, chip = options.budget == "paper", self.plan.shared["chip"]
+        self.contestants = {name: Contestant(name, full_size, chip) for name in options.models}
+        self.data = {name: getattr(options, name) for name in Classed.model_fields}
+        # Of the test images, this reads only the headers.
+        pairs = pairing.pair(options.images, options.masks, [])
+        scenes = open_scenes(pairs, options, options.label_field, {})
+        self.scenes = {scene.image.path.name: scene for scene in scenes}
+        if len(self.scenes) < len(scenes):
+            raise InputError(f"images in {options.images} share a name; a study needs them apart")
+        self.split = split(self.scenes, options.region)
+        self.description = self._description()
+        found = survey(checked(DataConfig, self._data(self.split.training)))
+        say_notes(found.notes)
+        self.legend, self.bands = found.legend, len(found.mean)
+        for scene in scenes:
+            scene.image.check_bands(self.bands, found.training[0].image.path)
+        # A fifth of the images may lack a class, and must still get the same network.
+        classes = zip(self.legend.names, map(code_text, self.legend.codes), strict=True)
+        self.data["classes"] = [f"{name}={value}" for name, value in classes]
+        if options.threshold is None:
+            self.data["ignore"] = [code_text(code) for code in self.legend.ignored]
+
+    def run(self) -> None:
+        sizes = (len(x) for x in (self.split.training, self.split.validation, self.split.test))
+        say("Images: {} to train, {} to validate and {} to test".format(*sizes))
+        self.choose_weights()
+        for name in self.contestants:
+            if chosen := self._search(name):
+                for seed in range(self.plan.seeds):
+                    self._final_fit(name, chosen, seed)
+        for name in self.contestants:
+            for folder in self.fits(name):
+                if not (folder / TEST).exists():
+                    self._test(name, folder)
+
+    def choose_weights(self) -> None:
+        """A model starts in the same way throughout a study, even if the network comes or goes."""
+        for name, contestant in self.contestants.items():
+            self.description["weights"][name] = weights = self._weights(contestant)
+            self.contestants[name] = replace(contestant, pretrained=bool(weights))
+        if unfit := [name for name, x in self.contestants.items() if not x.checkpoint]:
+            say(f"No ImageNet weights fit these, so they start from random ones: {listed(unfit)}")
+        write_json(self.folder / DESCRIPTION, self.description)
+
+    def trials(self, name: str) -> list[Trial]:
+        return [Trial(**trial) for trial in _read(self.folder / name / TRIALS) or []]
+
+    def fits(self, name: str) -> dict[Path, Fit]:
+        """The final fits that did not diverge."""
+        folders = (self.folder / name / f"seed-{seed}" for seed in range(self.plan.seeds))
+        return {folder: Fit(**fit) for folder in folders if (fit := _read(folder / FIT))}
+
+    def shown(self) -> list[Scene]:
+        """The test images whose errors are drawn, from as many regions as there are."""
+        firsts = {region: name for name, region in reversed(self.split.test.items())}
+        names = list(dict.fromkeys([*firsts.values(), *self.split.test]))
+        return [self.scenes[name] for name in names[:SHOWN_TILES]]
+
+    def config(self) -> Config:
+        return checked(Config, self.data | self.plan.shared)
+
+    def _description(self) -> dict[str, Any]:
+        settings = self.options.model_dump(mode="json", exclude=_ADJUSTABLE)
+        ours = settings | {"format": FORMAT, "split": self.split._asdict()}
+        ours |= {"plan": self.plan._replace(seeds=0)._asdict(), "extra": len(self.options.extra)}
+        if (saved := _read(self.folder / DESCRIPTION)) is None:
+            if any(self.folder.glob("[!.]*")):
+                raise InputError(f"{self.folder} holds other files than a study; use another --out")
+            return ours | {"weights": {}}
+        if changed := [key for key in ours if ours[key] != saved.get(key)]:
+            raise InputError(
+                f"the study in {self.folder} has another {listed(changed)}; use another --out"
+            )
+        return saved
+
+    def _weights(self, contestant: Contestant) -> str | None:
+        name, earlier = contestant.name, self.description["weights"]
+        wanted = earlier.get(name, contestant.checkpoint if self.options.pretrained else None)
+        try:
+            if wanted:
+                replace(contestant, pretrained=True).build(self.bands, len(self.legend.codes))
+        except Exception as error:  # The hub's client raises many kinds.
+            cause = f"cannot get timm/{wanted} ({' '.join(str(error).split())[:200]})"
+            if name in earlier:
+                raise InputError(f"{name} began with ImageNet weights, but {cause}") from None
+            say(f"{name} starts from random weights: {cause}")
+            return None
+        return wanted
+
+    def _search(self, name: str) -> Trial | None:
+        trials, contestant = self.trials(name), self.contestants[name]
+        for number in range(self.plan.trials):
+            if number == len(trials):
+                trials.append(search.propose(trials, contestant.searches_window))
+                write_json(self.folder / name / TRIALS, [asdict(trial) for trial in trials])
+            trial, folder = trials[number], self.folder / name / f"trial-{number}"
+            if trial.state == "started":
+                fit = self._fit(contestant, trial, folder, self.split.search, self.plan.trial)
+                trial.state, trial.score = ("finished", fit.score) if fit else ("diverged", None)
+                write_json(self.folder / name / TRIALS, [asdict(trial) for trial in trials])
+                _announce(f"{name}, trial {number + 1} of {self.plan.trials}", trial, fit)
+            shutil.rmtree(folder, ignore_errors=True)
+        return search.best(trials)
+
+    def _final_fit(self, name: str, chosen: Trial, seed: int) -> None:
+        folder, settings = self.folder / name / f"seed-{seed}", self.plan.final | {"seed": seed}
+        if not (folder / FIT).exists():
+            fit = self._fit(self.contestants[name], chosen, folder, self.split.training, settings)
+            write_json(folder / FIT, fit and fit._asdict())
+            _announce(f"{name}, seed {seed}", chosen, fit)
+
+    def _fit(
+        self,
+        contestant: Contestant,
+        trial: Trial,
+        folder: Path,
+        training: list[str],
+        settings: dict[str, Any],
+    ) -> Fit | None:
+        """None if it diverges."""
+        settings = {"validate_every": self._epoch(training)} | self.plan.shared | settings
+        try:
+            with self._logged():
+                api.train(
+                    folder,
+                    resume=True,
+                    build=functools.partial(contestant.build, window=trial.window),
+                    loss=contestant.loss,
+                    rate=trial.rate,
+                    weight_decay=trial.weight_decay,
+                    **self._data(training) | settings,
+                )
+        except DivergedError:
+            return None
+        *_, last = csv.DictReader((folder / LOG).read_text().splitlines())
+        steps = int(last["step"])
+        return Fit(
+            steps, float(last["seconds"]), float(last["mean_iou"]), steps < settings["steps"]
+        )
+
+    def _test(self, name: str, folder: Path) -> None:
+        chosen, run = search.best(self.trials(name)), api.Run.open(folder)
+        assert chosen
+        untrained = replace(self.contestants[name], pretrained=False)
+        build: Build = functools.partial(untrained.build, window=chosen.window)
+        data = {key: self.data[key] for key in Labelled.model_fields}
+        options = checked(EvaluateOptions, data | {"only": [*self.split.test], "weights": "last"})
+        segmenter, notes = Segmenter.of(run, options, build), list[str]()
+        scenes, legend = scenes_to_score(run, options, notes)
+        shown = [scene.image.path.name for scene in self.shown()]
+        matrices, arrays, start = [], dict[str, Any](), time.monotonic()
+        for scene in scenes:
+            matrix, (scored,) = compare(segmenter, [scene], legend)
+            matrices.append(matrix)
+            if (own := scene.image.path.name) in shown:
+                arrays[f"tile{shown.index(own)}"] = [scored.truth.values, scored.predicted.values]
+        arrays["regions"] = [self.split.test[scene.image.path.name] for scene in scenes]
+        with replacing(folder / TEST) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, matrices=matrices, seconds=time.monotonic() - start, **arrays)
+
+    def _data(self, training: list[str]) -> dict[str, Any]:
+        held = self.split.validation
+        return self.data | {"only": training + held, "val_names": held}
+
+    def _epoch(self, names: list[str]) -> int:
+        """The steps whose chips have the area of these images."""
+        config = self.config()
+        pixels = sum(math.prod(self.scenes[name].box[2:]) for name in names)
+        chips = len(names) if config.whole else pixels / (config.chip * config.downsample) ** 2
+        return math.ceil(chips / config.batch)
+
+    @contextlib.contextmanager
+    def _logged(self) -> Iterator[None]:
+        path = self.folder / "study.log"
+        with path.open("a", encoding="utf-8") as log, contextlib.redirect_stdout(log):
+            yield
+
+
+def _announce(title: str, trial: Trial, fit: Fit | None) -> None:
+    window = f", window {trial.window}" if trial.window else ""
+    outcome = f"validation mean IoU {fit.score:.3f} after {fit.steps} steps" if fit else "diverged"
+    say(f"{title}: rate {trial.rate:.1e}, weight decay {trial.weight_decay:.1e}{window}: {outcome}")
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
