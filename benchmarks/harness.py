@@ -83,13 +83,17 @@ def make_parser(description: str | None, cases: Sequence[str]) -> argparse.Argum
     return parser
 
 
+def chosen_device(parser: argparse.ArgumentParser, name: str | None) -> torch.device:
+    has_gpu = torch.cuda.is_available()
+    if name == "cuda" and not has_gpu:
+        parser.error("PyTorch sees no GPU")
+    return torch.device(name or ("cuda" if has_gpu else "cpu"))
+
+
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """The options, with `device`, `dtype` and `backends` settled."""
     options = parser.parse_args()
-    has_gpu = torch.cuda.is_available()
-    if options.device == "cuda" and not has_gpu:
-        parser.error("PyTorch sees no GPU")
-    options.device = torch.device(options.device or ("cuda" if has_gpu else "cpu"))
+    options.device = chosen_device(parser, options.device)
     on_gpu = options.device.type == "cuda"
     options.dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
     asked, options.backends = options.backends, []

@@ -229,14 +229,11 @@ def parse() -> argparse.Namespace:
     add("--warm", action="store_true", help="measure nothing; fill the compilers' caches")
     add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
     options = parser.parse_args()
-    has_gpu = torch.cuda.is_available()
-    if options.device == "cuda" and not has_gpu:
-        parser.error("PyTorch sees no GPU")
     if options.size % 32 or options.size < 64:
         parser.error(f"--size must be a multiple of 32, and at least 64, not {options.size}")
     if not options.inference and not options.training:
         parser.error("there is nothing to measure")
-    options.device = torch.device(options.device or ("cuda" if has_gpu else "cpu"))
+    options.device = harness.chosen_device(parser, options.device)
     options.dtype = options.dtype or ("bfloat16" if options.device.type == "cuda" else "float32")
     if options.tiny:
         options.size, options.seconds = 64, 0

@@ -15,6 +15,13 @@ import ssg2
 import ssg2_kernels as sk
 
 
+def classifier(model: ssg2.PTAViT, image: Tensor) -> Tensor:
+    x = model.stem(image)
+    for blocks in model.stages:
+        x = stage(blocks, x)
+    return model.logits(model.norm(x.mean((2, 3))))
+
+
 def unet(model: ssg2.PTAUNet, image: Tensor) -> Tensor:
     encoder = model.encoder
     detail = conv_norm(encoder.entry, image)
@@ -113,8 +120,8 @@ def perceptron(parts: Any, x: Tensor) -> Tensor:
 def attention(layer: Any, query: Tensor, source: Tensor) -> Tensor:
     q = layer.query[1](convolve(layer.query[0], query))
     kv = layer.key_value[1](convolve(layer.key_value[0], source))
-    with sk.use_backend("reference"):
-        return layer.attend(q, kv)
+    k, v = kv.chunk(2, dim=1)
+    return sk.reference.patch_tanimoto_attention(q, k, v, layer.patches, layer.weight, layer.bias)
 
 
 def gate(x: Tensor, attended: Tensor) -> Tensor:

@@ -1,0 +1,145 @@
+"""Times one subject on one case, and checks it against float64."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+import measure
+from workloads import relative_error
+
+from .draws import Case
+from .subjects import SUBJECTS, Race
+
+# Holds PyTorch and its libraries to AVX2 as well, as such a processor would.
+AVX2 = {
+    "SSG2_CPU_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+# glibc then keeps all freed memory, so that no contender pays for page faults.
+WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+# Of the relative L2 error against float64; see docs/api.md.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
+
+_ALL_THREADS = torch.get_num_threads()
+
+
+@dataclass
+class Outcome:
+    subject: str
+    case: Case
+    warm_allocator: bool
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def speed_over(self, baseline: str) -> float | None:
+        both = {"ours", baseline} <= self.seconds.keys()
+        return self.seconds[baseline] / self.seconds["ours"] if both else None
+
+    @property
+    def is_right(self) -> bool:
+        """Within the tolerance, or no more than twice as far off as PyTorch's own layers."""
+        allowed = max(TOLERANCES[self.case.dtype], 2 * self.errors.get("eager", 0))
+        return "ours" not in self.failures and self.errors.get("ours", 0) <= allowed
+
+
+def run_race(
+    subject: str, case: Case, baselines: Sequence[str], device: torch.device, seconds: float
+) -> Outcome:
+    outcome = Outcome(subject, case, WARM_ALLOCATOR.items() <= os.environ.items())
+    torch.set_num_threads(1 if case.one_thread else _ALL_THREADS)
+    torch.compiler.reset()
+    race = build(subject, case, device)
+    forms = {"ours": race.ours, "eager": race.plain}
+    forms["compiled"] = torch.compile(race.plain, fullgraph=True, dynamic=False)
+    calls, results = {}, {}
+    for name in "ours", *baselines:
+        run = runner(forms[name], race, case)
+        try:
+            results[name] = [x.detach() for x in run()]
+        except Exception as error:  # Out of memory, or no compiler: the others can still run.
+            outcome.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+        else:
+            calls[name] = measure.Call(run)
+    timings = measure.time_interleaved(calls, device, seconds)
+    outcome.seconds = {name: timing.seconds for name, timing in timings.items()}
+    exact = exact_results(race, case)
+    # Only layers may be as far off as PyTorch's, whose convolutions round under autocast.
+    checked = {"ours", "eager"} if race.module else {"ours"}
+    for name in checked & results.keys():
+        outcome.errors[name] = error_of(results[name], exact, race)
+    return outcome
+
+
+def build(subject: str, case: Case, device: torch.device) -> Race:
+    torch.manual_seed(0)
+    with device:
+        race = SUBJECTS[subject](case)
+    for leaf in race.leaves:
+        leaf.requires_grad_(case.backward)
+    return race
+
+
+def runner(form: Callable[..., Tensor], race: Race, case: Case) -> Callable[[], list[Tensor]]:
+    """Gives the result, and with backward the gradients."""
+    first, dtype = race.inputs[0], getattr(torch, case.dtype)
+    mixed = race.module is not None and dtype.itemsize == 2 and first.dtype != torch.float64
+    autocast = functools.partial(torch.autocast, first.device.type, dtype)
+    context = autocast if mixed else contextlib.nullcontext
+    upstream: list[Tensor] = []
+
+    def run() -> list[Tensor]:
+        with context():
+            out = form(*race.inputs)
+        if not case.backward:
+            return [out]
+        if not upstream:
+            upstream.append(_upstream(out, case))
+        return [out, *torch.autograd.grad(out, race.leaves, upstream)]
+
+    return run
+
+
+def exact_results(race: Race, case: Case) -> list[Tensor]:
+    with _in_float64(race):
+        return [x.detach() for x in runner(race.plain, race, case)()]
+
+
+def error_of(found: Sequence[Tensor], exact: Sequence[Tensor], race: Race) -> float:
+    """The largest among the results, with what is learned taken as one vector.
+
+    A lone gradient of the bias is a sum of terms that cancel, so its own size is no measure.
+    """
+    alone = 1 + sum(x.ndim > 1 for x in race.inputs if x.requires_grad)
+
+    def grouped(results: Sequence[Tensor]) -> list[Tensor]:
+        learned = [x.flatten().double() for x in results[alone:]]
+        return [*results[:alone], *([torch.cat(learned)] if learned else [])]
+
+    return relative_error(grouped(found), grouped(exact))
+
+
+def _upstream(out: Tensor, case: Case) -> Tensor:
+    """The same values for each contender and type, laid out like its result."""
+    values = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    # As a loss scaler would, to keep float16 gradients from underflowing.
+    scale = (65536 if out.ndim == 0 else 256) if case.dtype == "float16" else 1
+    return torch.empty_like(out).copy_(values.to(getattr(torch, case.dtype)).float() * scale)
+
+
+@contextlib.contextmanager
+def _in_float64(race: Race) -> Iterator[None]:
+    tensors = [*race.inputs, *race.leaves, *(race.module.buffers() if race.module else [])]
+    before = [x.data for x in tensors]
+    for x in tensors:
+        x.data = x.data.double() if x.is_floating_point() else x.data
+    yield
+    for x, data in zip(tensors, before, strict=True):
+        x.data = data
