@@ -32,7 +32,6 @@ HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 DEFAULT_CUDA_ARCHS = ["7.5", "8.0", "9.0"]
 DEFAULT_ROCM_ARCHS = ["gfx90a", "gfx942"]
 NAMED_CUDA_ARCHS = {
-    "Pascal": "6.0 6.1+PTX",
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",

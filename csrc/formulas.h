@@ -2,7 +2,6 @@
 //
 // V is a float, a double or a SIMD vector of them. It has arithmetic and comparison operators, and
 // Math<V>, which each library defines, has:
-//   Scalar             the type of a lane
 //   splat(c)           a V of the constant c
 //   select(c, a, b)    a where the comparison c holds, else b
 //   abs(x), copysign(magnitude, sign), reciprocal(x), rsqrt(x)

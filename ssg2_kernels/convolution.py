@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from .functional import _autocast
 from .ops.operator import needs_plain_pytorch
+from .precision import autocast, without_autocast
 
 # oneDNN's kernels fill no more of a vector than a group has channels.
 _LEAST_GROUP = 8
@@ -62,7 +62,7 @@ class Conv3d(nn.Conv3d):
 
 def _on_cpu(layer: Conv2d | Conv3d, x: Tensor, convolve: Callable[..., Tensor]) -> Tensor:
     """Calls `convolve(x, weight, bias, groups)` in the type and the groups that are fastest."""
-    x, weight, *rest = _autocast(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
+    x, weight, *rest = autocast(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
     dtype, width, groups = x.dtype, weight.shape[1], layer.groups
     # In bfloat16, a strided depthwise convolution's gradients take four to ten times as long.
     slow_backward = width == 1 and layer.stride[0] > 1 and torch.is_grad_enabled()
@@ -79,7 +79,7 @@ def _on_cpu(layer: Conv2d | Conv3d, x: Tensor, convolve: Callable[..., Tensor]) 
         blocks = weight.flatten(1).unflatten(0, (groups, together, -1, 1))
         diagonal = torch.eye(together, dtype=weight.dtype, device=weight.device)[:, None, :, None]
         weight = (blocks * diagonal).reshape(len(weight), -1, *weight.shape[2:])
-    with torch.autocast("cpu", enabled=False) if x.dtype != dtype else contextlib.nullcontext():
+    with without_autocast(x) if x.dtype != dtype else contextlib.nullcontext():
         return convolve(x, weight, rest[0] if rest else None, groups).to(dtype)
 
 
@@ -90,7 +90,7 @@ def _convolve_3d(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) ->
 def _tap_by_tap(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
     """The sum of one 2D convolution of all steps for each tap along the sequence."""
     reach, (batch, _, steps, *_) = weight.shape[-1] // 2, x.shape
-    (images,) = _autocast(x.movedim(1, -1).flatten(0, 1).movedim(-1, 1))
+    (images,) = autocast(x.movedim(1, -1).flatten(0, 1).movedim(-1, 1))
 
     def tap(shift: int, bias: Tensor | None = None) -> Tensor:
         y = torch.conv2d(images, weight[:, :, reach + shift], bias, padding=reach, groups=groups)

@@ -10,7 +10,7 @@ from . import checks
 from .ops import attention, loss, pointwise
 from .ops.shortcut import Arguments, prepares
 from .patches import MAX_AXES, Patches
-from .precision import compute_type
+from .precision import autocast, cast, compute_type
 
 
 def d2s(x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _fuzzy(a: Tensor, b: Tensor, gamma: float) -> Arguments:
     # As in torch.mul, a tensor without axes does not widen one that has some.
     ranked = [x.dtype for x in (a, b) if x.ndim] or [a.dtype, b.dtype]
     dtype = torch.promote_types(ranked[0], ranked[-1])
-    return _cast(a, dtype), _cast(b, dtype), gamma
+    return cast(a, dtype), cast(b, dtype), gamma
 
 
 _tnorm, _tconorm = prepares(pointwise.TNORM)(_fuzzy), prepares(pointwise.TCONORM)(_fuzzy)
@@ -119,7 +119,7 @@ _tnorm, _tconorm = prepares(pointwise.TNORM)(_fuzzy), prepares(pointwise.TCONORM
 @prepares(attention.SIMILARITY)
 def _similarity(q: Tensor, k: Tensor, patches: Patches, smooth: float, depth: float) -> Arguments:
     checks.floating(q=q, k=k)
-    q, k = _autocast(q, k)
+    q, k = autocast(q, k)
     checks.same_type(q=q, k=k)
     patches = checks.patch_grid(patches)
     checks.comparable(q, k, patches)
@@ -143,7 +143,7 @@ def _attention(
     if bias is not None:
         learned["bias"] = bias
     checks.floating(q=q, k=k, v=v, **learned)
-    q, k, v = _autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     checks.same_type(q=q, k=k, v=v)
     checks.same_shape(k=k, v=v)
     patches = checks.patch_grid(patches)
@@ -155,13 +155,13 @@ def _attention(
                 f"weight must have shape ({queries},), one value for each query patch, "
                 f"not {tuple(weight.shape)}"
             )
-        weight = _cast(weight, wide)
+        weight = cast(weight, wide)
     if scale is not None:
         scale = checks.number("weight", scale)
     if bias is not None:
         if bias.numel() != 1:
             raise ValueError(f"bias must have one element, not shape {tuple(bias.shape)}")
-        bias = _cast(bias, wide)
+        bias = cast(bias, wide)
     comparison = _comparison(k, patches, smooth, depth)
     shift = checks.number("shift", shift)
     return q, k, v, weight, bias, *comparison, shift, scale
@@ -178,7 +178,7 @@ def _loss(
     if mask is not None:
         checks.mask_fits(mask, pred)
     dtype = torch.promote_types(pred.dtype, target.dtype)
-    pred, target = _cast(pred, dtype), _cast(target, dtype)
+    pred, target = cast(pred, dtype), cast(target, dtype)
     if pred.ndim > MAX_AXES:
         mask = None if mask is None else _as_slices(mask.expand(pred.shape), axes)
         pred, target, axes = _as_slices(pred, axes), _as_slices(target, axes), [1]
@@ -219,21 +219,6 @@ def _comparison(
         checks.number("smooth", smooth, 0),
         checks.number("depth", depth, 0, checks.MAX_DEPTH),
     )
-
-
-def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    """Narrows the operands of a matrix product, as autocast does for PyTorch's own."""
-    if not torch._C._is_any_autocast_enabled():
-        return tensors
-    device = tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return [x if x.dtype == torch.float64 else _cast(x, dtype) for x in tensors]
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _as_slices(x: Tensor, reduced: list[int]) -> Tensor:

@@ -1,6 +1,9 @@
-"""The floating-point types that the operators take, and the type that they compute in."""
+"""The types that the operators take, the type that they compute in, and autocast."""
+
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 # The native libraries number the types in this order.
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -14,3 +17,23 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 def negligible(dtype: torch.dtype) -> float:
     """The sum below which the loss sees zero. Its reciprocal leaves room for loss scaling."""
     return 1e-290 if dtype == torch.float64 else 1e-30
+
+
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """Narrows the operands of a matrix product, as autocast does for PyTorch's own."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return [x if x.dtype == torch.float64 else cast(x, dtype) for x in tensors]
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    """Turns autocast off on the device of `x`."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .patches import Patches, patch_counts, patch_lengths
-from .precision import compute_type, negligible
+from .precision import compute_type, negligible, without_autocast
 
 
 def d2s(x: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def patch_tanimoto_attention(
         gates = (weight.to(similarity.dtype)[:, None] * similarity).sum(1)
     elif isinstance(weight, Tensor):
         # A batched product, which autocast would narrow, but which needs no P×P temporary.
-        with torch.autocast(_autocast_device(q), enabled=False):
+        with without_autocast(q):
             weights = weight.to(similarity.dtype).expand(q.shape[0], 1, -1)
             gates = torch.bmm(weights, similarity).squeeze(1)
     else:
@@ -117,10 +117,6 @@ def tanimoto_loss(
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(compute_type(x.dtype))
-
-
-def _autocast_device(x: Tensor) -> str:
-    return "cpu" if x.is_meta else x.device.type
 
 
 def _tnorm(a: Tensor, b: Tensor, gamma: float) -> Tensor:

@@ -18,7 +18,7 @@
 
 namespace ssg2 {
 
-// ssg2_kernels/backends/cpu.py mirrors these, Side and Scores. Each Isa has all of the last.
+// ssg2_kernels/backends/cpu.py mirrors these, Side and Scores. An Isa includes those before it.
 enum Isa : int64_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16, kZen4 };
 enum Algorithm : int64_t { kStreamed, kTiled, kTiny };
 enum Method : int64_t { kPlain, kBFloat16Pairs, kWinograd };  // See product.h.

@@ -85,7 +85,6 @@ SSG2_INLINE Lane<V> sum_lanes(V value) {
 
 template <class T>
 struct VectorMath {
-  using Scalar = T;
   using V = Vec<T>;
   static constexpr bool kDouble = sizeof(T) == 8;
 

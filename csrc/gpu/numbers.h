@@ -18,7 +18,6 @@ namespace ssg2 {
 
 template <class T>
 struct ScalarMath {
-  using Scalar = T;
   static SSG2_INLINE T splat(double value) { return T(value); }
   static SSG2_INLINE T select(bool condition, T a, T b) { return condition ? a : b; }
 };

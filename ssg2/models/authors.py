@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import listed
 from .networks import SSG2, PTAUNet
 
 # Rewrites, applied in order, from our keys to theirs. {F} is their feature extractor's prefix, {D}
@@ -144,10 +145,5 @@ def _sized_like(given: Mapping[str, Tensor], image_size: int) -> SSG2 | PTAUNet:
 
 def _refuse(faults: Mapping[str, list[str]]) -> None:
     """Raises if there are any faults, naming the first few of each kind."""
-    found = [
-        f"{kind}: {', '.join(names[:8])}" + (f" and {len(names) - 8} more" if names[8:] else "")
-        for kind, names in faults.items()
-        if names
-    ]
-    if found:
+    if found := [f"{kind}: {listed(names)}" for kind, names in faults.items() if names]:
         raise ValueError(f"the state dict has {'; and '.join(found)}")

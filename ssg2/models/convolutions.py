@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ssg2_kernels.layers import normalise
+from ssg2_kernels.precision import without_autocast
 
 from .recompute import lean
 
@@ -106,7 +107,7 @@ class Entry(ConvNorm):
 
     def embed(self, image: Tensor) -> Embedded:
         weight, norm = self.conv.weight.flatten(1), self.norm
-        with torch.autocast("cpu" if image.is_meta else image.device.type, enabled=False):
+        with without_autocast(image):
             wide = torch.promote_types(weight.dtype, torch.float32)
             image, weight = image.to(wide), weight.to(wide)
             mean = image.mean((2, 3), keepdim=True)

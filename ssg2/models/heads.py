@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ssg2_kernels.precision import autocast
+
 from .convolutions import ConvNorm, Normalised
 from .recompute import Recomputable
 
@@ -20,14 +22,8 @@ class Head(Recomputable):
         self.segments = Branch(2 * width, width, classes, softmax)
 
     def compute(self, features: Tensor) -> Tensor:
-        device = features.device.type
-        if (
-            features.dtype == torch.float32
-            and device != "meta"
-            and torch.is_autocast_enabled(device)
-        ):
-            # Else each branch would make, and keep, a narrowed copy of its own.
-            features = features.to(torch.get_autocast_dtype(device))
+        # Else each branch would make, and keep, a narrowed copy of its own.
+        (features,) = autocast(features)
         distance = self.distance(features)
         by_distance = self.from_distance(_channels_last(distance))
         boundary = self.boundary(features, by_distance)

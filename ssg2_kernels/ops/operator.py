@@ -1,4 +1,4 @@
-"""Registration, autograd and planning, written once for all operators."""
+"""Registration and autograd, written once for all operators."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from .. import backends
 from ..backends.program import Program
 from ..backends.stages import Backend
-from ..precision import compute_type
+from ..precision import compute_type, without_autocast
 from . import planning
 
 Tensors = Sequence[Tensor | None]
@@ -113,7 +113,7 @@ class Operator(ABC):
         widened = [
             x.to(wide) if isinstance(x, Tensor) and x.is_floating_point() else x for x in arguments
         ]
-        with torch.autocast("cpu" if first.is_meta else first.device.type, enabled=False):
+        with without_autocast(first):
             return self.reference(*widened).to(self.result_type(first.dtype))
 
     def result_type(self, dtype: torch.dtype) -> torch.dtype:
