@@ -2,9 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args, get_origin
 
+import torch
 from torch import distributed
 
 from . import api
@@ -14,15 +15,22 @@ from .config import Config, DataConfig, EvaluateOptions, Options, PredictOptions
 def run_command(arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     given = vars(_parser().parse_args(arguments))
+    command = getattr(api, given.pop("command"))
+    return exit_status(lambda: command(**given), "a training goes on with --resume")
+
+
+def exit_status(action: Callable[[], object], how_to_go_on: str) -> int:
+    """Runs it, and turns what a user can mend into one message."""
     try:
-        getattr(api, given.pop("command"))(**given)
+        action()
     except (api.InputError, api.DivergedError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except torch.OutOfMemoryError:
+        print("Error: the GPU is out of memory; try a smaller --batch", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
-        print(
-            "Stopped. What was saved is intact; a training goes on with --resume.", file=sys.stderr
-        )
+        print(f"Stopped. What was saved is intact; {how_to_go_on}.", file=sys.stderr)
         return 130
     finally:
         if distributed.is_available() and distributed.is_initialized():

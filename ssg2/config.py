@@ -73,7 +73,9 @@ class Labelled(Inputs):
     images: Path = _option(..., "a folder, a file, or a quoted pattern such as 'tiles/*.tif'")
     masks: Path = _option(..., "the same for the masks, or GeoJSON")
     only: list[str] = _option([], "uses only the images whose names match these patterns")
-    ignore: list[str] = _option([], "mask values or colours to leave out of loss and metrics")
+    ignore: list[str] = _option(
+        [], "mask values, colours or labels to leave out of loss and metrics"
+    )
     threshold: float | None = _option(None, "makes two classes: below this value, and the rest")
 
 
@@ -158,8 +160,12 @@ def load_config(file: StrPath | None = None, **settings: Any) -> Config:
     preset = PRESETS.get(str(values.get("preset")), {})
     config = checked(Config, preset | values, str(file or ""))
     # The saved file must mean the same from any working directory.
-    paths = {name: value.absolute() for name, value in config if isinstance(value, Path)}
-    return config.model_copy(update=paths | {"extra": [path.absolute() for path in config.extra]})
+    paths = {name: _anchored(value) for name, value in config if isinstance(value, Path)}
+    return config.model_copy(update=paths | {"extra": list(map(_anchored, config.extra))})
+
+
+def _anchored(path: Path) -> Path:
+    return path.expanduser().absolute()
 
 
 def as_yaml(config: Config) -> bytes:

@@ -11,7 +11,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
 from .data.classes import Legend
-from .data.masks import COLOUR, colour_of
+from .data.masks import colour_of
 from .data.rasters import Box, Raster, open_dataset
 from .files import replacing
 from .windows import TILE
@@ -28,7 +28,7 @@ class Encoding:
         if legend.palette:
             self.colours = dict(zip(legend.palette, map(colour_of, legend.codes), strict=True))
             entries = [[index] for index in legend.palette]
-        elif max(legend.codes) >= COLOUR:
+        elif legend.is_coloured:
             entries = [colour_of(code) for code in legend.codes]
         used = {value for entry in entries for value in entry}
         self.nodata = next((value for value in range(255, 0, -1) if value not in used), 256)

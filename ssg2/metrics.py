@@ -43,7 +43,10 @@ def scores(
     ]
 
     def mean(score: str) -> float | None:
-        values = [own[score] for index, own in enumerate(classes) if index not in leave_out]
+        # Counting an absent class would make the mean jump at its first false pixel.
+        values = [
+            own[score] for i, own in enumerate(classes) if own["pixels"] and i not in leave_out
+        ]
         defined = [value for value in values if value is not None]
         return fmean(defined) if defined else None
 

@@ -50,7 +50,11 @@ class Optimisers:
         moments = defaultdict[Tensor, dict[str, Tensor]](dict)
         for key, tensor in state.items():
             number, name = key.split("/")
-            moments[self.parameters[int(number)]][name] = tensor
+            parameter = self.parameters[int(number)]
+            # Fused AdamW pairs elements by their place in memory.
+            if tensor.ndim and tensor.shape == parameter.shape:
+                tensor = torch.empty_like(parameter, requires_grad=False).copy_(tensor)
+            moments[parameter][name] = tensor
         for part in self.parts:
             own = {i: moments[x] for i, x in enumerate(part.param_groups[0]["params"])}
             part.load_state_dict(part.state_dict() | {"state": own})

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .data.classes import Legend
-from .data.masks import COLOUR, colour_of
+from .data.masks import colour_of
 from .data.rasters import Box, Image
 from .files import replacing
 
@@ -113,7 +113,7 @@ def photograph(image: Image, like: Thumbnail) -> np.ndarray:
 def _colours(legend: Legend) -> np.ndarray:
     """The masks' own colours if they have any. Class -1 finds the last, which is white."""
     colours: list[Any]
-    if max(legend.codes) >= COLOUR:
+    if legend.is_coloured:
         colours = [np.array(colour_of(code)) / 255 for code in legend.codes]
     else:
         colours = [to_rgb("0.15"), *islice(cycle(_PALETTE), len(legend.codes) - 1)]

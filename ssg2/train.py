@@ -2,20 +2,18 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 from torch import nn
 
-from .config import STORED_SUPPORTS, Config, as_yaml, checked, load_config
+from .config import STORED_SUPPORTS, Config, as_yaml, checked, load_config, read_yaml
 from .console import say
 from .data.survey import Survey
 from .data.view import View
 from .errors import InputError, listed
-from .files import StrPath, write_bytes
+from .files import StrPath, locked, write_bytes
 from .inspection import summarise
 from .metrics import shown
 from .models.networks import Network
@@ -68,8 +66,13 @@ def train(
     folder = Path(out)
     with together():
         _check_folder(folder, resume, overwrite)
-        saved = folder / CONFIG if resume and (folder / CONFIG).exists() else None
-        chosen = load_config(config or saved, **settings)
+        if resume and (folder / CONFIG).exists():
+            # What is not given stays as it was saved, whatever the defaults have since become.
+            config, settings = (
+                folder / CONFIG,
+                (read_yaml(Path(config)) if config else {}) | settings,
+            )
+        chosen = load_config(config, **settings)
         resuming = resume and (folder / RESUME).exists()
         data = summarise(chosen)
         torch.manual_seed(chosen.seed)
@@ -121,17 +124,6 @@ def _check_folder(folder: Path, resume: bool, overwrite: bool) -> None:
         first = load_config(folder / CONFIG).validate_every
         if read_tensors(folder / LAST)[1]["step"] > first:
             raise InputError(f"{folder} has no {RESUME}. Start a new run with --init {folder}")
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"another training is writing to {folder}") from None
-    with lock:
-        yield
 
 
 def _described(folder: Path, config: Config, data: Survey, model: nn.Module) -> Run:

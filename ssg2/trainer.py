@@ -1,7 +1,5 @@
 """The training loop."""
 
-import csv
-import io
 import math
 import time
 import warnings
@@ -18,12 +16,12 @@ from .console import progress, say
 from .data.chips import Batches
 from .data.survey import Survey
 from .errors import DivergedError
-from .evaluate import compare
-from .files import write_bytes
+from .files import write_csv
 from .objective import Loss, Objective
 from .optimisers import Optimisers
 from .processes import processes, together
 from .run import BEST, CURVES, LAST, LOG, RESUME, Run, load_weights, read_tensors, write_tensors
+from .scoring import compare
 from .windows import Segmenter
 
 MOST_SKIPPED = 10
@@ -152,11 +150,7 @@ class Trainer:
             folder, weights = self.run.folder, self.model.state_dict()
             for name in (BEST, LAST) if best_row(self.history) is row else (LAST,):
                 write_tensors(folder / name, weights, step=row["step"], mcc=row["mcc"])
-            log = io.StringIO()
-            writer = csv.DictWriter(log, list(row))
-            writer.writeheader()
-            writer.writerows(self.history)
-            write_bytes(folder / LOG, log.getvalue().encode())
+            write_csv(folder / LOG, self.history)
             pictures.draw_curves(folder / CURVES, self.history)
             # Written last and whole: a run killed before this point writes the others again.
             tensors = {f"model/{name}": x for name, x in weights.items()}

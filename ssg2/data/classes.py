@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError, listed
 from ..loss import IGNORED
-from .masks import NOT_A_NUMBER, THRESHOLD_HINT, code_text, parse_code
+from .masks import COLOUR, NOT_A_NUMBER, THRESHOLD_HINT, code_text, parse_code
 
 MOST_FOUND = 64
 MOST_DECLARED = 250
@@ -28,6 +28,10 @@ class Legend:
     codes: tuple[int, ...]
     ignored: tuple[int, ...] = ()
     palette: tuple[int, ...] | None = None
+
+    @property
+    def is_coloured(self) -> bool:
+        return max(self.codes) >= COLOUR
 
     def indices(self, codes: np.ndarray) -> np.ndarray:
         """Each pixel's class, or -1."""

@@ -10,7 +10,7 @@ import numpy as np
 from ..config import DataConfig, Labelled
 from ..errors import InputError
 from . import pairing
-from .masks import THRESHOLD_HINT, Mask, PolygonMask, Polygons, RasterMask, parse_code
+from .masks import NOT_A_NUMBER, THRESHOLD_HINT, Mask, PolygonMask, Polygons, RasterMask, parse_code
 from .rasters import Box, Image, matrix
 
 MOST_CODES = 1 << 16
@@ -43,7 +43,7 @@ def open_scenes(
         pairs = {image: mask for image, mask in pairs.items() if image in chosen}
     vectors = {path for path in pairs.values() if path.suffix.lower() in pairing.VECTORS}
     polygons = {path: Polygons(path, field) for path in sorted(vectors)}
-    codes = _label_codes(list(polygons.values()), classes)
+    codes = _label_codes(list(polygons.values()), classes, _ignored_labels(options))
     scenes = []
     for path, extra in zip(pairs, pairing.extras(list(pairs), options.extra), strict=True):
         image, source = Image(path, extra), pairs[path]
@@ -54,6 +54,16 @@ def open_scenes(
             mask = RasterMask(source, image.raster, options.threshold)
         scenes.append(Scene(image, mask, image.box))
     return scenes
+
+
+def ignored_codes(options: Labelled) -> list[int]:
+    labels = _ignored_labels(options)
+    return [parse_code(text) for text in options.ignore if text not in labels]
+
+
+def void_codes(scenes: Sequence[Scene]) -> set[int]:
+    """Those that the masks' files themselves call nodata."""
+    return {code for scene in scenes if (code := scene.mask.void) is not None}
 
 
 def split(scenes: Sequence[Scene], config: DataConfig) -> tuple[list[Scene], list[Scene]]:
@@ -111,8 +121,17 @@ def _cut(scene: Scene, fraction: float) -> tuple[Scene, Scene]:
     return replace(scene, box=first), replace(scene, box=second)
 
 
-def _label_codes(files: Sequence[Polygons], classes: dict[str, int]) -> dict[str, int]:
-    labels = {label: file.path for file in files for label in file.labels}
+def _ignored_labels(options: Labelled) -> set[str]:
+    """With polygons, `ignore` may hold names."""
+    names = {text for text in options.ignore if text[:1].isalpha()}
+    files = pairing.find(options.masks, pairing.VECTORS) if names else []
+    return names if any(path.suffix.lower() in pairing.VECTORS for path in files) else set()
+
+
+def _label_codes(
+    files: Sequence[Polygons], classes: dict[str, int], ignored: set[str]
+) -> dict[str, int]:
+    labels = {label: file.path for file in files for label in file.labels if label not in ignored}
     if not classes and not all(label.lstrip("-").replace(".", "").isdigit() for label in labels):
         classes.update(
             {
@@ -120,10 +139,12 @@ def _label_codes(files: Sequence[Polygons], classes: dict[str, int]) -> dict[str
                 for i, name in enumerate(["background", *sorted(labels.keys() - {"background"})])
             }
         )
-    codes = {}
+    codes = dict.fromkeys(ignored, NOT_A_NUMBER)
     for label, path in labels.items():
         try:
             codes[label] = classes[label] if label in classes else parse_code(label)
         except InputError:
-            raise InputError(f"{path} has the label {label!r}, which is not a class") from None
+            raise InputError(
+                f"{path} has the label {label!r}, which is not a class; pass it to --ignore"
+            ) from None
     return codes

@@ -12,9 +12,8 @@ from ..console import progress
 from ..errors import InputError, listed
 from . import pairing
 from .classes import Legend, choose_legend, declared_classes
-from .masks import COLOUR, parse_code
 from .rasters import has_data
-from .scenes import Scene, open_scenes, overlapping, split
+from .scenes import Scene, ignored_codes, open_scenes, overlapping, split, void_codes
 
 # The statistics sample about this many pixels of a large scene.
 SAMPLED_PIXELS = 1 << 18
@@ -29,6 +28,7 @@ class Survey:
     std: tuple[float, ...]
     training_pixels: Counter[int]  # by code, where the images have data
     validation_pixels: Counter[int]
+    training_codes: list[set[int]]  # by scene
     notes: list[str]
 
 
@@ -36,7 +36,7 @@ def survey(config: DataConfig) -> Survey:
     """Reads every pixel, so that a damaged file is found before training starts."""
     notes: list[str] = []
     classes = declared_classes(config.classes)
-    ignore = [parse_code(text) for text in config.ignore]
+    ignore = ignored_codes(config)
     if config.threshold is not None and classes:
         if len(classes) != 2:
             raise InputError(f"--threshold makes two classes, but --classes has {len(classes)}")
@@ -48,7 +48,7 @@ def survey(config: DataConfig) -> Survey:
 
     moments = _Moments(scenes[0].image.bands)
     counts: dict[Path, Counter[int]] = defaultdict(Counter)
-    pixels = Counter[int](), Counter[int]()
+    pixels, codes = (Counter[int](), Counter[int]()), []
     with progress("Reading", len(scenes)) as advance:
         for index, scene in enumerate(scenes):
             held = index >= len(training)
@@ -57,10 +57,10 @@ def survey(config: DataConfig) -> Survey:
                 notes.append(f"{scene.image.path.name} has no data")
             counts[scene.mask.path].update(own)
             pixels[held].update(own)
+            codes.append(set(own))
             advance()
 
-    void = {code for scene in scenes if (code := scene.mask.void) is not None}
-    legend = choose_legend(counts, classes, ignore, void, notes)
+    legend = choose_legend(counts, classes, ignore, void_codes(scenes), notes)
     legend = replace(legend, palette=_shared_palette(scenes, legend))
     for part, found in zip(("training", "validation"), pixels, strict=True):
         absent = [name for name, c in zip(legend.names, legend.codes, strict=True) if not found[c]]
@@ -70,7 +70,9 @@ def survey(config: DataConfig) -> Survey:
             notes.append(f"The {part} part has no pixels of class {listed(absent)}")
     if shared := overlapping(training, validation):
         notes.append(f"On the same ground as training images, so scored too well: {listed(shared)}")
-    return Survey(training, validation, legend, *moments.result(), *pixels, notes)
+    return Survey(
+        training, validation, legend, *moments.result(), *pixels, codes[: len(training)], notes
+    )
 
 
 def _scenes(
@@ -108,7 +110,7 @@ def _scan(scene: Scene, moments: "_Moments | None") -> Counter[int]:
 
 def _shared_palette(scenes: Sequence[Scene], legend: Legend) -> tuple[int, ...] | None:
     """The classes' palette indices, if every mask has a palette and all agree."""
-    if max(legend.codes) < COLOUR:
+    if not legend.is_coloured:
         return None
     tables = {tuple(scene.mask.palette_index(code) for code in legend.codes) for scene in scenes}
     indices = tuple(index for index in tables.pop() if index is not None and index < 256)

@@ -56,3 +56,9 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
     (tmp_path / "config.yaml").write_bytes(content)
     with pytest.raises(InputError, match=rf"config\.yaml.*{cause}"):
         load_config(tmp_path / "config.yaml")
+
+
+def test_a_quoted_home_folder_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config(images="~/*.tif", masks="masks", extra="~/heights")
+    assert (config.images, config.extra) == (tmp_path / "*.tif", [tmp_path / "heights"])

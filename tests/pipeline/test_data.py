@@ -176,6 +176,9 @@ def test_polygons_in_another_crs(tmp_path, encoding):
     found = surveyed(tmp_path, masks=masks, label_field="kind")
     assert found.legend.names == ("background", "pond", "shed")
     np.testing.assert_array_equal(labels(found), expected)
+    fewer = surveyed(tmp_path, masks=masks, label_field="kind", ignore="pond")
+    assert fewer.legend.names == ("background", "shed")
+    np.testing.assert_array_equal(labels(fewer), np.choose(expected.astype(int), [0, -1, 1]))
     part = found.training[0].mask.read(Box(5, 7, 30, 30))
     np.testing.assert_array_equal(part, expected[5:35, 7:37])
     with pytest.raises(InputError, match="feature 1 has no property 'type'"):

@@ -63,3 +63,11 @@ def test_names_stay_text(tmp_path, capsys):
     printed, stored = capsys.readouterr().out, json.loads((tmp_path / "scores.json").read_text())
     assert all(name in printed for name in names) and tuple(stored["classes"]) == names
     assert {path.name for path in (run / "evaluation").iterdir()} == {"confusion.png", "worst.png"}
+
+
+def test_one_false_pixel_of_an_absent_class_barely_moves_the_means():
+    means = [
+        metrics.scores(np.array([[90, 10, stray], [10, 90, 0], [0, 0, 0]]), "abc")["mean_iou"]
+        for stray in (0, 1)
+    ]
+    assert means == pytest.approx([90 / 110, (90 / 111 + 90 / 110) / 2])

@@ -286,3 +286,23 @@ def test_the_models_need_none_of_the_extra():
     code = "import sys; sys.modules['rasterio'] = None; import ssg2, ssg2.__main__ as m; m.main()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert "[train]" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_channels_last_network_resumes_exactly(tmp_path, data, no_curves):
+    def build(*sizes):
+        layers = torch.nn.Conv2d(sizes[0], 4, 3, padding=1), torch.nn.Conv2d(4, sizes[1], 1)
+        return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    settings = data | {"build": build, "recipe": "plateau", "validate_every": 2}
+    train(tmp_path / "unbroken", **settings, steps=4)
+    for steps in 2, 4:
+        train(tmp_path / "broken", **settings, steps=steps, resume=True)
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
+
+
+def test_a_resumed_run_keeps_the_settings_that_its_file_leaves_out(tmp_path, data, no_curves):
+    (tmp_path / "more.yaml").write_text("steps: 2")
+    train(tmp_path / "run", **data, build=small_network, steps=1, chip=64, recipe="short")
+    train(tmp_path / "run", tmp_path / "more.yaml", build=small_network, resume=True)
+    saved = load_config(tmp_path / "run/config.yaml")
+    assert (saved.steps, saved.chip, saved.recipe) == (2, 64, "short")
