@@ -90,7 +90,10 @@ class Contestant:
     def _ours(self, bands: int, classes: int) -> nn.Module:
         if self.name == "ssg2":
             sizes = (112, (2, 2, 5, 2)) if self.full_size else (16, (1, 1, 1, 1))
-            return ssg2.SSG2(bands, classes, *sizes, self.chip, 2 if self.full_size else 1)
+            # At full size it recomputes, or its pairs of chips would fill the largest GPUs.
+            return ssg2.SSG2(
+                bands, classes, *sizes, self.chip, 2 if self.full_size else 1, self.full_size
+            )
         sizes = (116, (2, 2, 5, 2)) if self.full_size else (16, (3, 3, 1, 1))
         return ssg2.PTAUNet(bands, classes, *sizes, self.chip)
 

@@ -69,9 +69,9 @@ class Residual(nn.Sequential):
 class OnMap(nn.Sequential):
     """Layers for square maps, applied to tokens."""
 
-    def forward(self, tokens: Tensor, **_: object) -> Tensor:
+    def forward(self, input: Tensor, **_: object) -> Tensor:
         """timm's blocks also pass their attention a mask, which is None here."""
-        return _tokens(super().forward(_map(tokens)))
+        return _tokens(super().forward(_map(input)))
 
 
 def middle_layers(kind: str, count: int, width: int, heads: int, side: int) -> list[nn.Module]:

@@ -58,6 +58,10 @@ class StudyOptions(Classed):
     downsample: float | None = Field(
         None, ge=1, le=64, description="image pixels to a chip pixel (default: the budget's)"
     )
+    batch: int | None = Field(None, ge=2, description="chips in a step (default: the budget's)")
+    foreground: str | None = Field(
+        None, description="of two classes, the one whose IoU is reported (default: the second)"
+    )
     region: str | None = Field(
         None, description="a regular expression for a name's region (default: its letters)"
     )
@@ -75,7 +79,7 @@ class StudyOptions(Classed):
     def plan(self) -> Budget:
         """The budget, with what these options override."""
         budget = BUDGETS[self.budget]
-        shared = budget.shared | {"downsample": self.downsample or budget.shared["downsample"]}
+        shared = budget.shared | self.model_dump(include={"downsample", "batch"}, exclude_none=True)
         shared |= {"recipe": "plateau", "predict_supports": shared["supports"]}
         return budget._replace(
             trials=self.trials or budget.trials, seeds=self.seeds or budget.seeds, shared=shared

@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ssg2 import pictures
-from ssg2.evaluate import THUMBNAIL_SIDE
+from ssg2.scoring import THUMBNAIL_SIDE
 
 from . import search
 from .study import TEST, Study
@@ -66,7 +66,8 @@ def _progress(study: Study) -> Figure:
 
 def _error_maps(study: Study) -> Figure:
     """Of each model's first final fit."""
-    scenes, colours = study.shown(), np.array(list(_KINDS.values()))
+    scenes, colours = study.data.shown(), np.array(list(_KINDS.values()))
+    background = int(study.data.foreground == 0)
     firsts = {name: next(iter(fits)) for name in study.contestants if (fits := study.fits(name))}
     figure = Figure((2.2 * (1 + len(firsts)), 2.3 * len(scenes) + 0.4), layout="constrained")
     grid = figure.subplots(len(scenes), 1 + len(firsts), squeeze=False)
@@ -75,13 +76,14 @@ def _error_maps(study: Study) -> Figure:
         pictures.show(first, picture, scene.image.path.stem)
         for axes, (name, folder) in zip(others, firsts.items(), strict=True):
             with np.load(folder / TEST) as test:
-                pictures.show(axes, colours[_errors(*test[f"tile{index}"])], name)
+                pictures.show(axes, colours[_errors(test[f"tile{index}"], background)], name)
     keys = [Patch(facecolor=colour, edgecolor="0.5") for colour in colours]
     figure.legend(keys, list(_KINDS), loc="outside lower center", ncols=len(keys))
     return figure
 
 
-def _errors(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The first class is the background."""
-    cases = (truth < 0) | (predicted < 0), truth == predicted, truth == 0, predicted == 0
-    return np.select(cases, [5, truth > 0, 2, 3], 4)
+def _errors(classes: np.ndarray, background: int) -> np.ndarray:
+    """`classes` holds the true and the predicted ones."""
+    empty, found_empty = classes == background
+    cases = (classes < 0).any(0), classes[0] == classes[1], empty, found_empty
+    return np.select(cases, [5, ~empty, 2, 3], 4)

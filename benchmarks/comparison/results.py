@@ -1,7 +1,5 @@
 """The table of a finished study."""
 
-import csv
-import io
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -12,20 +10,21 @@ import numpy as np
 import measure
 from ssg2 import metrics
 from ssg2.console import say, say_table
-from ssg2.files import write_bytes, write_json
+from ssg2.files import write_csv, write_json
 from ssg2.processes import processes
 
 from . import costs, search
+from .data import Data
 from .study import TEST, Study
 
 Row = dict[str, Any]
 
 
-def write_results(study: Study) -> list[Row]:
+def write_results(study: Study) -> None:
     subjects = {}
     for name, contestant in study.contestants.items():
         chosen = search.best(study.trials(name))
-        sizes = study.bands, len(study.legend.codes), chosen.window if chosen else None
+        sizes = study.data.bands, len(study.data.legend.codes), chosen.window if chosen else None
         subjects[name] = replace(contestant, pretrained=False), *sizes, study.config()
     measured = costs.step_costs(subjects)
     rows = [_row(study, name, measured[name]) for name in study.contestants]
@@ -37,25 +36,27 @@ def write_results(study: Study) -> list[Row]:
     ]
     _write_csv(study.folder / "trials.csv", trials)
     write_json(study.folder / "machine.json", measure.describe_machine(processes().device))
-    _show(rows, study.legend.names)
-    return rows
+    _show(rows)
 
 
-def iou(matrix: np.ndarray, names: tuple[str, ...]) -> float | None:
-    """Of the second class if there are two, and otherwise the mean over classes."""
-    scores = metrics.scores(matrix, names)
-    return scores["classes"][names[1]]["iou"] if len(names) == 2 else scores["mean_iou"]
+def _iou(matrix: np.ndarray, data: Data) -> float | None:
+    """None if there is nothing to find."""
+    scores = metrics.scores(matrix, data.legend.names)
+    if data.foreground is None:
+        return scores["mean_iou"]
+    own = scores["classes"][data.legend.names[data.foreground]]
+    return own["iou"] if own["pixels"] else None
 
 
 def _row(study: Study, name: str, cost: Row) -> Row:
-    fits, trials, names = study.fits(name), study.trials(name), study.legend.names
+    fits, trials, data = study.fits(name), study.trials(name), study.data
     tests, chosen = [dict(np.load(folder / TEST)) for folder in fits], search.best(trials)
 
     def by_seed(region: str | None = None) -> list[float]:
         parts = (x["matrices"][x["regions"] == region] if region else x["matrices"] for x in tests)
-        return [value for part in parts if (value := iou(part.sum(0), names)) is not None]
+        return [value for part in parts if (value := _iou(part.sum(0), data)) is not None]
 
-    overall, regions = by_seed(), dict.fromkeys(study.split.test.values())
+    overall, regions = by_seed(), dict.fromkeys(data.split.test.values())
     return {
         "model": name,
         "parameters": cost["parameters"],
@@ -74,6 +75,11 @@ def _row(study: Study, name: str, cost: Row) -> Row:
         **{key: chosen and getattr(chosen, key) for key in ("rate", "weight_decay", "window")},
         "diverged_trials": sum(trial.state == "diverged" for trial in trials),
         "diverged_seeds": study.plan.seeds - len(fits) if chosen else 0,
+        "iou_is": "the mean over classes"
+        if data.foreground is None
+        else f"of class {data.legend.names[data.foreground]}",
+        "labelled_chips_a_step": study.config().batch
+        * (1 + study.config().supports * (name == "ssg2")),
         "loss": "Tanimoto (its own)" if study.contestants[name].is_ours else "CE + soft IoU",
         "weights": study.description["weights"][name] or "random",
     }
@@ -84,16 +90,12 @@ def _mean(values: list[float]) -> float | None:
 
 
 def _write_csv(path: Path, rows: list[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({k: f"{x:.5g}" if isinstance(x, float) else x for k, x in row.items()})
-    write_bytes(path, text.getvalue().encode())
+    rounded = [{k: f"{x:.5g}" if isinstance(x, float) else x for k, x in r.items()} for r in rows]
+    write_csv(path, rounded)
 
 
-def _show(rows: list[Row], names: tuple[str, ...]) -> None:
-    say(f"Test IoU, {f'of class {names[1]}' if len(names) == 2 else 'as a mean over classes'}:")
+def _show(rows: list[Row]) -> None:
+    say(f"Test IoU, {rows[0]['iou_is']}:")
     cells = [
         [
             row["model"],

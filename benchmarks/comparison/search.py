@@ -16,6 +16,7 @@ from .contestants import WINDOWS
 # Powers of ten.
 BOUNDS = {"rate": (-4.5, -1.5), "weight_decay": (-5.0, -1.0)}
 RANDOM_TRIALS = 3
+SURFACE_SIDE = 40
 XI = 0.1  # The paper's; here in percentage points of IoU.
 NOISE = 0.05  # The share of the scores' variance that is taken as chance.
 
@@ -39,7 +40,7 @@ def propose(trials: Sequence[Trial], with_window: bool) -> Trial:
         # Every model starts from the same points, one from each part of the range of rates.
         random = np.random.default_rng(len(trials))
         shares = (len(trials) + random.uniform(0.25, 0.75)) / RANDOM_TRIALS, random.uniform()
-        point = {
+        point: dict[str, Any] = {
             name: low + share * (high - low)
             for (name, (low, high)), share in zip(BOUNDS.items(), shares, strict=True)
         }
@@ -52,14 +53,14 @@ def propose(trials: Sequence[Trial], with_window: bool) -> Trial:
     return Trial(10 ** float(point["rate"]), 10 ** float(point["weight_decay"]), window)
 
 
-def surface(trials: Sequence[Trial], window: int | None, side: int = 40) -> np.ndarray:
+def surface(trials: Sequence[Trial], window: int | None) -> np.ndarray:
     """The score that the Gaussian process expects over `BOUNDS`, [weight decay, rate]."""
-    rates, decays = (np.linspace(*bounds, side) for bounds in BOUNDS.values())
+    rates, decays = (np.linspace(*bounds, SURFACE_SIDE) for bounds in BOUNDS.values())
     points = [_point(Trial(10**x, 10**y, window)) for y in decays for x in rates]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected = _optimiser(trials, window is not None).predict(points)
-    return np.reshape(expected, (side, side)) / 100
+        expected: Any = _optimiser(trials, window is not None).predict(points)
+    return np.reshape(expected, (SURFACE_SIDE, -1)) / 100
 
 
 def _optimiser(trials: Sequence[Trial], with_window: bool) -> BayesianOptimization:

@@ -44,8 +44,11 @@ def _regions(names: list[str], pattern: str | None) -> dict[str, list[str]]:
         found[_region(name, pattern)].append(name)
     regions = {region: own for region, own in sorted(found.items()) if len(own) >= FEWEST}
     if rest := [name for own in found.values() if len(own) < FEWEST for name in own]:
-        home = POOLED if len(rest) >= FEWEST else min(regions, key=lambda x: len(regions[x]))
-        regions.setdefault(home, []).extend(rest)
+        name = POOLED
+        if len(rest) < FEWEST:
+            smallest = min(regions, key=lambda region: len(regions[region]))
+            name, rest = f"{smallest}+{POOLED}", regions.pop(smallest) + rest
+        regions.setdefault(name, []).extend(rest)
     return regions
 
 

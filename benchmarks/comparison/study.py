@@ -16,29 +16,24 @@ import numpy as np
 
 from ssg2 import api
 from ssg2.api import DivergedError, InputError
-from ssg2.config import Classed, Config, DataConfig, EvaluateOptions, Labelled, checked
-from ssg2.console import say, say_notes
-from ssg2.data import pairing
-from ssg2.data.masks import code_text
-from ssg2.data.scenes import Scene, open_scenes
-from ssg2.data.survey import survey
+from ssg2.config import Config, checked
+from ssg2.console import say
 from ssg2.errors import listed
-from ssg2.evaluate import compare, scenes_to_score
 from ssg2.files import replacing, write_json
 from ssg2.run import LOG, Build
+from ssg2.scoring import compare, scenes_to_score
 from ssg2.windows import Segmenter
 
 from . import search
 from .contestants import Contestant
+from .data import Data
 from .options import StudyOptions
 from .search import Trial
-from .split import split
 
 FORMAT = 1
 DESCRIPTION, TRIALS, FIT, TEST = "study.json", "trials.json", "fit.json", "test.npz"
-SHOWN_TILES = 3
-# What a resumed study may change. Files may move, because their names are compared.
-_ADJUSTABLE = {"models", "seeds", "images", "masks", "extra"}
+# What a resumed study may change. What the files hold is compared, not where they are.
+_ADJUSTABLE = {"models", "seeds", "foreground", "images", "masks", "extra", "ignore"}
 
 
 class Fit(NamedTuple):
@@ -55,41 +50,29 @@ class Study:
         self.folder, self.options, self.plan = folder, options, options.plan()
         full_size, chip = options.budget == "paper", self.plan.shared["chip"]
         self.contestants = {name: Contestant(name, full_size, chip) for name in options.models}
-        self.data = {name: getattr(options, name) for name in Classed.model_fields}
-        # Of the test images, this reads only the headers.
-        pairs = pairing.pair(options.images, options.masks, [])
-        scenes = open_scenes(pairs, options, options.label_field, {})
-        self.scenes = {scene.image.path.name: scene for scene in scenes}
-        if len(self.scenes) < len(scenes):
-            raise InputError(f"images in {options.images} share a name; a study needs them apart")
-        self.split = split(self.scenes, options.region)
+        self.data = Data(options)
         self.description = self._description()
-        found = survey(checked(DataConfig, self._data(self.split.training)))
-        say_notes(found.notes)
-        self.legend, self.bands = found.legend, len(found.mean)
-        for scene in scenes:
-            scene.image.check_bands(self.bands, found.training[0].image.path)
-        # A fifth of the images may lack a class, and must still get the same network.
-        classes = zip(self.legend.names, map(code_text, self.legend.codes), strict=True)
-        self.data["classes"] = [f"{name}={value}" for name, value in classes]
-        if options.threshold is None:
-            self.data["ignore"] = [code_text(code) for code in self.legend.ignored]
 
     def run(self) -> None:
-        sizes = (len(x) for x in (self.split.training, self.split.validation, self.split.test))
+        sizes = (
+            len(x)
+            for x in (self.data.split.training, self.data.split.validation, self.data.split.test)
+        )
         say("Images: {} to train, {} to validate and {} to test".format(*sizes))
         self.choose_weights()
         for name in self.contestants:
             if chosen := self._search(name):
                 for seed in range(self.plan.seeds):
                     self._final_fit(name, chosen, seed)
+        key = self.data.test_key()
         for name in self.contestants:
             for folder in self.fits(name):
-                if not (folder / TEST).exists():
-                    self._test(name, folder)
+                path = folder / TEST
+                if not path.exists() or np.load(path)["key"] != key:
+                    self._test(name, folder, key)
 
     def choose_weights(self) -> None:
-        """A model starts in the same way throughout a study, even if the network comes or goes."""
+        """A model starts in the same way throughout a study, even if the hub later fails."""
         for name, contestant in self.contestants.items():
             self.description["weights"][name] = weights = self._weights(contestant)
             self.contestants[name] = replace(contestant, pretrained=bool(weights))
@@ -105,19 +88,13 @@ class Study:
         folders = (self.folder / name / f"seed-{seed}" for seed in range(self.plan.seeds))
         return {folder: Fit(**fit) for folder in folders if (fit := _read(folder / FIT))}
 
-    def shown(self) -> list[Scene]:
-        """The test images whose errors are drawn, from as many regions as there are."""
-        firsts = {region: name for name, region in reversed(self.split.test.items())}
-        names = list(dict.fromkeys([*firsts.values(), *self.split.test]))
-        return [self.scenes[name] for name in names[:SHOWN_TILES]]
-
     def config(self) -> Config:
-        return checked(Config, self.data | self.plan.shared)
+        return checked(Config, self.data.settings | self.plan.shared)
 
     def _description(self) -> dict[str, Any]:
         settings = self.options.model_dump(mode="json", exclude=_ADJUSTABLE)
-        ours = settings | {"format": FORMAT, "split": self.split._asdict()}
-        ours |= {"plan": self.plan._replace(seeds=0)._asdict(), "extra": len(self.options.extra)}
+        ours = settings | {"format": FORMAT, "split": self.data.split._asdict()}
+        ours |= {"plan": self.plan._replace(seeds=0)._asdict(), "data": self.data.facts}
         if (saved := _read(self.folder / DESCRIPTION)) is None:
             if any(self.folder.glob("[!.]*")):
                 raise InputError(f"{self.folder} holds other files than a study; use another --out")
@@ -133,7 +110,9 @@ class Study:
         wanted = earlier.get(name, contestant.checkpoint if self.options.pretrained else None)
         try:
             if wanted:
-                replace(contestant, pretrained=True).build(self.bands, len(self.legend.codes))
+                replace(contestant, pretrained=True).build(
+                    self.data.bands, len(self.data.legend.codes)
+                )
         except Exception as error:  # The hub's client raises many kinds.
             cause = f"cannot get timm/{wanted} ({' '.join(str(error).split())[:200]})"
             if name in earlier:
@@ -150,7 +129,7 @@ class Study:
                 write_json(self.folder / name / TRIALS, [asdict(trial) for trial in trials])
             trial, folder = trials[number], self.folder / name / f"trial-{number}"
             if trial.state == "started":
-                fit = self._fit(contestant, trial, folder, self.split.search, self.plan.trial)
+                fit = self._fit(contestant, trial, folder, self.data.split.search, self.plan.trial)
                 trial.state, trial.score = ("finished", fit.score) if fit else ("diverged", None)
                 write_json(self.folder / name / TRIALS, [asdict(trial) for trial in trials])
                 _announce(f"{name}, trial {number + 1} of {self.plan.trials}", trial, fit)
@@ -160,7 +139,9 @@ class Study:
     def _final_fit(self, name: str, chosen: Trial, seed: int) -> None:
         folder, settings = self.folder / name / f"seed-{seed}", self.plan.final | {"seed": seed}
         if not (folder / FIT).exists():
-            fit = self._fit(self.contestants[name], chosen, folder, self.split.training, settings)
+            fit = self._fit(
+                self.contestants[name], chosen, folder, self.data.split.training, settings
+            )
             write_json(folder / FIT, fit and fit._asdict())
             _announce(f"{name}, seed {seed}", chosen, fit)
 
@@ -183,7 +164,7 @@ class Study:
                     loss=contestant.loss,
                     rate=trial.rate,
                     weight_decay=trial.weight_decay,
-                    **self._data(training) | settings,
+                    **self.data.to_train_on(training) | settings,
                 )
         except DivergedError:
             return None
@@ -193,34 +174,30 @@ class Study:
             steps, float(last["seconds"]), float(last["mean_iou"]), steps < settings["steps"]
         )
 
-    def _test(self, name: str, folder: Path) -> None:
+    def _test(self, name: str, folder: Path, key: int) -> None:
         chosen, run = search.best(self.trials(name)), api.Run.open(folder)
         assert chosen
         untrained = replace(self.contestants[name], pretrained=False)
         build: Build = functools.partial(untrained.build, window=chosen.window)
-        data = {key: self.data[key] for key in Labelled.model_fields}
-        options = checked(EvaluateOptions, data | {"only": [*self.split.test], "weights": "last"})
+        options = self.data.to_test()
         segmenter, notes = Segmenter.of(run, options, build), list[str]()
         scenes, legend = scenes_to_score(run, options, notes)
-        shown = [scene.image.path.name for scene in self.shown()]
+        shown = [scene.image.path.name for scene in self.data.shown()]
         matrices, arrays, start = [], dict[str, Any](), time.monotonic()
         for scene in scenes:
             matrix, (scored,) = compare(segmenter, [scene], legend)
             matrices.append(matrix)
             if (own := scene.image.path.name) in shown:
                 arrays[f"tile{shown.index(own)}"] = [scored.truth.values, scored.predicted.values]
-        arrays["regions"] = [self.split.test[scene.image.path.name] for scene in scenes]
+        arrays["key"] = key
+        arrays["regions"] = [self.data.split.test[scene.image.path.name] for scene in scenes]
         with replacing(folder / TEST) as draft, draft.open("wb") as file:
             np.savez_compressed(file, matrices=matrices, seconds=time.monotonic() - start, **arrays)
-
-    def _data(self, training: list[str]) -> dict[str, Any]:
-        held = self.split.validation
-        return self.data | {"only": training + held, "val_names": held}
 
     def _epoch(self, names: list[str]) -> int:
         """The steps whose chips have the area of these images."""
         config = self.config()
-        pixels = sum(math.prod(self.scenes[name].box[2:]) for name in names)
+        pixels = sum(math.prod(self.data.scenes[name].box[2:]) for name in names)
         chips = len(names) if config.whole else pixels / (config.chip * config.downsample) ** 2
         return math.ceil(chips / config.batch)
 

@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -15,12 +16,13 @@ import compare
 import measure
 from comparison import search, study
 from comparison.contestants import SIX, Contestant
+from comparison.data import Data
 from comparison.options import BUDGETS, StudyOptions
 from comparison.split import split
 from ssg2 import api, pictures
 from ssg2.data.rasters import Raster
 
-from ..pipeline.made import brightest, folders, scene, tiff
+from ..pipeline.made import GRID, brightest, folders, read, scene, tiff
 
 
 @pytest.fixture
@@ -72,8 +74,10 @@ def test_all_six_models(run, tmp_path):
 
 
 def test_the_test_images_are_read_only_after_all_training(quick, tmp_path, monkeypatch):
-    events, read, train = [], Raster.read, api.train
-    monkeypatch.setattr(Raster, "read", lambda x, box: events.append(x.path.name) or read(x, box))
+    events, reading, train = [], Raster.read, api.train
+    monkeypatch.setattr(
+        Raster, "read", lambda x, box: events.append(x.path.name) or reading(x, box)
+    )
     monkeypatch.setattr(api, "train", lambda *a, **k: [train(*a, **k), events.append("trained")])
     assert quick("--seeds 2") == 0
     parts = json.loads((tmp_path / "study/study.json").read_text())["split"]
@@ -177,3 +181,43 @@ def test_the_search_finds_a_peak():
         trials.append(search.Trial(trial.rate, trial.weight_decay, trial.window, "finished"))
         trials[-1].score = 0.7 - 0.1 * miss
     assert search.best(trials).score > 0.69 > max(trial.score for trial in trials[:3])
+
+
+def relabel(root, names, change):
+    for name in names:
+        tiff(root / "masks" / name, change(read(root / "masks" / name)))
+
+
+def test_other_masks_never_get_the_old_scores(quick, tmp_path, capsys):
+    assert quick("--trials 1") == 0
+    parts = json.loads((tmp_path / "study/study.json").read_text())["split"]
+    relabel(tmp_path, parts["test"], lambda mask: 1 - mask)
+    assert quick("--trials 1 --foreground 0") == 0
+    assert [table(tmp_path)[0][key] for key in ("iou", "iou_is")] == ["0", "of class 0"]
+    relabel(tmp_path, parts["training"], lambda mask: 1 - mask)
+    assert quick("--trials 1") == 1 and "has another data" in capsys.readouterr().err
+
+
+def test_a_stray_value_in_the_test_masks_costs_no_training(quick, tmp_path, monkeypatch, capsys):
+    parts = split((path.name for path in (tmp_path / "images").iterdir()), None)
+    relabel(tmp_path, parts.test, lambda mask: np.where(np.arange(40) < 9, np.uint8(7), mask))
+    assert quick("--trials 1") == 1 and "--ignore" in capsys.readouterr().err
+    monkeypatch.delattr(api, "train")
+    assert quick("--trials 1 --ignore 7") == 0 and table(tmp_path)[0]["iou"] == "1"
+
+
+def test_the_search_sees_every_class(quick, tmp_path):
+    parts = split((path.name for path in (tmp_path / "images").iterdir()), None)
+    relabel(tmp_path, parts.search, lambda mask: 0 * mask)
+    data = Data(StudyOptions(**folders(tmp_path), budget="smoke"))
+    assert data.split.search[:-1] == parts.search and data.split.search[-1] in parts.training
+    relabel(tmp_path, parts.validation, lambda mask: 0 * mask)
+    with pytest.raises(api.InputError, match="cannot rank models"):
+        Data(StudyOptions(**folders(tmp_path), budget="smoke"))
+
+
+def test_test_images_on_training_ground_are_named(quick, tmp_path, capsys):
+    for path in tmp_path.glob("*/*.tif"):
+        tiff(path, read(path), **GRID)
+    data = Data(StudyOptions(**folders(tmp_path), budget="smoke"))
+    assert capsys.readouterr().out.splitlines()[-1].endswith(f"{', '.join(data.split.test)}.")

@@ -1,0 +1,98 @@
+"""A study's images: their split, and the settings that train or test on each part."""
+
+import zlib
+from typing import Any
+
+from ssg2.api import InputError
+from ssg2.config import Classed, DataConfig, EvaluateOptions, Labelled, checked
+from ssg2.console import say_notes
+from ssg2.data import pairing
+from ssg2.data.masks import NOT_A_NUMBER, code_text
+from ssg2.data.scenes import Scene, open_scenes, overlapping
+from ssg2.data.survey import Survey, survey
+from ssg2.errors import listed
+
+from .options import StudyOptions
+from .split import split
+
+SHOWN_TILES = 3
+
+
+class Data:
+    """Making one reads the training and validation images, and only the test images' headers."""
+
+    def __init__(self, options: StudyOptions) -> None:
+        self.options = options
+        self.settings = {name: getattr(options, name) for name in Classed.model_fields}
+        pairs = pairing.pair(options.images, options.masks, [])
+        scenes = open_scenes(pairs, options, options.label_field, {})
+        self.scenes = {scene.image.path.name: scene for scene in scenes}
+        if len(self.scenes) < len(scenes):
+            raise InputError(f"images in {options.images} share a name; a study needs them apart")
+        self.split = split(self.scenes, options.region)
+        found = survey(checked(DataConfig, self.to_train_on(self.split.training)))
+        self.legend, self.bands = found.legend, len(found.mean)
+        self._check(found)
+        self._keep_the_classes(found)
+        self.foreground = None
+        if len(self.legend.codes) == 2:
+            self.foreground = self.legend.index(options.foreground) if options.foreground else 1
+        elif options.foreground:
+            raise InputError(f"--foreground is for two classes, not {len(self.legend.codes)}")
+        self.facts = {
+            "classes": self.settings["classes"],
+            "bands": [f"{value:.5g}" for value in (*found.mean, *found.std)],
+            "pixels": [
+                [part[code] for code in self.legend.codes]
+                for part in (found.training_pixels, found.validation_pixels)
+            ],
+        }
+
+    def to_train_on(self, names: list[str]) -> dict[str, Any]:
+        held = self.split.validation
+        return self.settings | {"only": names + held, "val_names": held}
+
+    def to_test(self) -> EvaluateOptions:
+        given = {name: getattr(self.options, name) for name in Labelled.model_fields}
+        return checked(EvaluateOptions, given | {"only": [*self.split.test], "weights": "last"})
+
+    def test_key(self) -> int:
+        """Changes when the test masks are mended, so that their scores are made again."""
+        key = zlib.crc32(repr(sorted(self.options.ignore)).encode())
+        for path in dict.fromkeys(self.scenes[name].mask.path for name in self.split.test):
+            key = zlib.crc32(path.read_bytes(), key)
+        return key
+
+    def shown(self) -> list[Scene]:
+        """The test images whose errors are drawn, from as many regions as there are."""
+        firsts = {region: name for name, region in reversed(self.split.test.items())}
+        names = list(dict.fromkeys([*firsts.values(), *self.split.test]))
+        return [self.scenes[name] for name in names[:SHOWN_TILES]]
+
+    def _check(self, found: Survey) -> None:
+        test = [self.scenes[name] for name in self.split.test]
+        for scene in test:
+            scene.image.check_bands(self.bands, found.training[0].image.path)
+        if sum(code in found.validation_pixels for code in self.legend.codes) < 2:
+            raise InputError(
+                f"the validation images ({listed(self.split.validation, 3)}) hold one class, so "
+                "they cannot rank models; leave out images that have no other with --only"
+            )
+        say_notes(found.notes)
+        if shared := overlapping(found.training + found.validation, test):
+            say_notes([f"Test images on others' ground, so scored too well: {listed(shared)}"])
+
+    def _keep_the_classes(self, found: Survey) -> None:
+        """The search's fifth of the images gets every class, and the same reading of the masks."""
+        codes = {
+            scene.image.path.name: own
+            for scene, own in zip(found.training, found.training_codes, strict=True)
+        }
+        for code in self.legend.codes:
+            if not any(code in codes[name] for name in self.split.search):
+                self.split.search.extend([x for x in self.split.training if code in codes[x]][:1])
+        classes = zip(self.legend.names, map(code_text, self.legend.codes), strict=True)
+        self.settings["classes"] = [f"{name}={value}" for name, value in classes]
+        others = {*found.training_pixels, *found.validation_pixels} - {*self.legend.codes}
+        names = [text for text in self.options.ignore if text[:1].isalpha()]
+        self.settings["ignore"] = [*map(code_text, sorted(others - {NOT_A_NUMBER})), *names]
