@@ -51,7 +51,7 @@ TIMED = {
     ),
     "profile": Timed("launch_profile.py --batch-multiples 1 8", 25, "profile", {}),
     "operators": Timed("operators.py --seconds 0.4", 15, "benchmarks", _EACH),
-    "sweep": Timed("tile_sweep.py --batch-multiples 1 8", 50, "sweep", {"triton": 5}),
+    "tiles": Timed("tile_sweep.py --batch-multiples 1 8", 50, "tiles", {"triton": 5}),
     "channels-last": Timed(
         f"{_BRIEFLY} --channels-last", 18, "benchmarks", _EACH | {"compiled": 2}
     ),
@@ -156,7 +156,7 @@ class Check:
         if step == "model":
             return command + ["--tiny"] * self.options.rehearse
         if self.options.cases and step != "operators":
-            also = step in ("profile", "sweep") and "operators" in self.steps
+            also = step in ("profile", "tiles") and "operators" in self.steps
             command += ["--cases", *self.options.cases, *OPERATOR_CASES * also]
         command += ["--passes", *["forward"] * self.options.forward, "forward+backward"]
         command += ["--baselines", *[name for name in contenders if name not in self.backends]]
@@ -232,8 +232,8 @@ class Check:
         for step in self.steps:
             _, seconds, report, _ = TIMED[step]
             runs = {step: [*self.options.baselines, *self.usable(step)]}
-            if step == "sweep":  # A candidate may crash one back end.
-                runs = {f"sweep {backend}": [backend] for backend in self.backends}
+            if step == "tiles":  # A candidate may crash one back end.
+                runs = {f"tiles {backend}": [backend] for backend in self.backends}
             for name, contenders in runs.items():
                 python, *script = self.script(step, contenders)
                 job = self.job(report, name, [python, "-c", IMPORT_THEN_WAIT, *script])

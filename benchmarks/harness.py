@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.util
 import math
 import sys
 import traceback
@@ -53,8 +52,17 @@ def patches(text: str) -> tuple[int | None, ...]:
     return tuple(None if count == "None" else positive(count) for count in text.split(","))
 
 
-def make_parser(description: str | None, cases: Sequence[str]) -> argparse.ArgumentParser:
+def base_parser(description: str | None) -> argparse.ArgumentParser:
+    """The options of every benchmark. See `chosen_device`."""
     parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
+    add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
+    return parser
+
+
+def make_parser(description: str | None, cases: Sequence[str]) -> argparse.ArgumentParser:
+    parser = base_parser(description)
     add = parser.add_argument
     add("--cases", nargs="+", choices=cases, default=cases, help="default: all")
     add("--shape", type=shape, help="your own input shape, such as 2,64,128,128")
@@ -62,7 +70,6 @@ def make_parser(description: str | None, cases: Sequence[str]) -> argparse.Argum
     add("--batch-multiples", nargs="+", type=positive, default=[1], metavar="N", help="default: 1")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--channels-last", action="store_true", help="lay the inputs out channels-last")
-    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
     add("--backends", nargs="*", choices=backends.FUSED, help="default: all that are usable")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
     add("--passes", nargs="+", choices=PASSES, default=PASSES, help="default: both")
@@ -72,7 +79,6 @@ def make_parser(description: str | None, cases: Sequence[str]) -> argparse.Argum
         default=1.5,
         help="least time to spend timing each pass of a case",
     )
-    add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
     add(
         "--warm",
         nargs=2,
@@ -250,8 +256,5 @@ def run(name: str, workloads: Sequence[Workload], options: argparse.Namespace) -
             if results.rows:
                 results.print()
     print(f"Saved {results.save(options.out)}")
-    if importlib.util.find_spec("matplotlib"):
-        print(f"Saved {results.draw(options.out)}")
-    else:
-        print("For a chart as well, install matplotlib.")
+    report.save_chart(lambda: results.draw(options.out))
     return int(any(row.failure and row.contender not in BASELINES for row in results.rows))

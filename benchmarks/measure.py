@@ -25,7 +25,9 @@ MIN_ROUNDS = 3
 # Long enough to hide one synchronisation, and short enough for contenders to share each moment.
 _BATCH_SECONDS = 0.02
 _GPU_HERTZ = 2e9  # Roughly; it only sets how long a GPU sleeps.
-_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD = -3, -1
+_M_MMAP_MAX, _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD = -4, -3, -1
+# glibc then keeps all freed memory, so that no contender pays for page faults.
+WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
 class Call(NamedTuple):
@@ -50,6 +52,10 @@ class Ceilings(NamedTuple):
 
     def floor(self, operations: float, moved_bytes: float) -> float:
         return max(operations / self.matrix_rate, moved_bytes / self.copy_bandwidth)
+
+
+def has_warm_allocator() -> bool:
+    return WARM_ALLOCATOR.keys() <= os.environ.keys()
 
 
 def synchronize(device: torch.device) -> None:
@@ -193,6 +199,7 @@ def memory_process(device: torch.device) -> Iterator[Callable[..., Any]]:
 
 def _stop_reusing_memory(threads: int) -> None:
     os.environ["MKL_DISABLE_FAST_MM"] = "1"
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 1 << 16)  # In case the allocator is warm.
     torch.set_num_threads(threads)
     for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
         ctypes.CDLL(None).mallopt(option, 1 << 16)
@@ -215,6 +222,8 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "float32_matmul_precision": torch.get_float32_matmul_precision(),
     }
+    if has_warm_allocator():
+        machine["allocator"] = "warm"
     if device.type == "cuda":
         machine["gpu"] = torch.cuda.get_device_name(device)
     for package in ("triton", "ssg2"):

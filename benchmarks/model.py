@@ -10,9 +10,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import json
 import multiprocessing
-import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -144,8 +142,7 @@ def would_fit(earlier: list[Row], supports: int, device: torch.device) -> bool:
     if len(peaks) < 2 or device.type == "cuda":
         return True
     (first, low), (second, high) = peaks[-2:]
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return high + (high - low) * (supports - second) / (second - first) < total
+    return high + (high - low) * (supports - second) / (second - first) < measure.capacity(device)
 
 
 def run(options: argparse.Namespace) -> Iterator[Row]:
@@ -192,7 +189,7 @@ def summary(setting: str, rows: list[Row]) -> list[str]:
     return lines
 
 
-def draw(setting: str, rows: list[Row], path: Path) -> None:
+def draw(setting: str, rows: list[Row], path: Path) -> Path:
     from matplotlib.figure import Figure  # Slow to import, and only needed at the end.
 
     tasks = list(dict.fromkeys(row.task for row in rows))
@@ -211,23 +208,27 @@ def draw(setting: str, rows: list[Row], path: Path) -> None:
         pair[0].legend(frameon=False)
     figure.suptitle(f"{setting}\nLower is better. A line ends where memory does.", fontsize=10)
     figure.savefig(path, dpi=100)
+    return path
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.base_parser(__doc__)
     add = parser.add_argument
     counts: dict[str, Any] = {"nargs": "*", "type": harness.positive, "metavar": "N"}
     add("--inference", default=[1, 4, 16], help="supports; default: %(default)s", **counts)
     add("--training", default=[1, 2, 16], help="supports; default: %(default)s", **counts)
     add("--size", type=harness.positive, default=256, help="a multiple of 32; default: 256")
     add("--batch", type=harness.positive, default=1, help="default: 1")
-    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
     add("--dtype", choices=("float32", "bfloat16"), help="bfloat16 is autocast, a GPU's default")
-    add("--seconds", type=float, default=0.5, help="least time to spend timing each figure")
+    add(
+        "--seconds",
+        type=harness.seconds,
+        default=0.5,
+        help="least time to spend timing each figure",
+    )
     add("--no-baseline", action="store_true", help="leave out the plain network")
     add("--tiny", action="store_true", help="a tiny model at 64 px, with the first counts")
     add("--warm", action="store_true", help="measure nothing; fill the compilers' caches")
-    add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
     options = parser.parse_args()
     if options.size % 32 or options.size < 64:
         parser.error(f"--size must be a multiple of 32, and at least 64, not {options.size}")
@@ -247,19 +248,17 @@ def main() -> None:
         list(run(options))
         return
     machine = measure.describe_machine(options.device)
-    hardware = machine.get("gpu") or f"{machine['cpu']}, {machine['threads']} threads"
     setting = (
         f"{'a tiny' if options.tiny else 'the default'} SSG2, {options.size} px, batch "
-        f"{options.batch}, {options.dtype} on {hardware}, torch {machine['torch']}"
+        f"{options.batch}, {options.dtype} on {report.platform(machine)}"
     )
     options.out.mkdir(parents=True, exist_ok=True)
-    path = options.out / f"model-{'gpu' if 'gpu' in machine else 'cpu'}-{options.dtype}.json"
+    path = options.out / f"{report.file_stem('model', machine, options.dtype)}.json"
     rows: list[Row] = []
     for row in run(options):
         rows.append(row)
-        # After each row, so that a run that is cut short keeps the earlier ones.
         data = {"summary": summary(setting, rows), "machine": machine, "rows": [*map(vars, rows)]}
-        path.write_text(f"{json.dumps(data, indent=1, ensure_ascii=False)}\n", encoding="utf-8")
+        report.save_json(path, data)
     headings = ["N", "", "time", "speed\n/ plain", "peak", "peak\n/ plain"]
     for task in dict.fromkeys(row.task for row in rows):
         own = [row for row in rows if row.task == task]
@@ -267,8 +266,8 @@ def main() -> None:
         report.print_table(
             task, headings, [[cells(r, rows) for r in own if r.supports == n] for n in counts]
         )
-    draw(setting, rows, path.with_suffix(".png"))
-    print(f"{setting}\nSaved {path} and {path.with_suffix('.png')}")
+    print(f"{setting}\nSaved {path}")
+    report.save_chart(lambda: draw(setting, rows, path.with_suffix(".png")))
 
 
 if __name__ == "__main__":

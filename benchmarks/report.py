@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import itertools
 import json
 import math
@@ -85,6 +86,30 @@ def print_table(
     print(title, top, "\n\n".join(map(block, body)), "", sep="\n")
 
 
+def platform(machine: dict[str, Any]) -> str:
+    hardware = machine.get("gpu") or f"{machine['cpu']}, {machine['threads']} threads"
+    return f"{hardware}, torch {machine['torch']}{', warm allocator' * ('allocator' in machine)}"
+
+
+def file_stem(benchmark: str, machine: dict[str, Any], setting: str) -> str:
+    device = "gpu" if "gpu" in machine else "cpu"
+    return f"{benchmark}-{device}-{setting}{'-warm-allocator' * ('allocator' in machine)}"
+
+
+def save_json(path: Path, data: dict[str, Any]) -> Path:
+    """Whole or not at all, so that a run that is cut short keeps what it had."""
+    text = json.dumps(data, indent=1, ensure_ascii=False)
+    path.with_suffix(".part").write_text(f"{text}\n", encoding="utf-8")
+    return path.with_suffix(".part").replace(path)
+
+
+def save_chart(draw: Callable[[], Path]) -> None:
+    if importlib.util.find_spec("matplotlib"):
+        print(f"Saved {draw()}")
+    else:
+        print("For a chart as well, install matplotlib.")
+
+
 def _ratio(top: float | None, bottom: float | None) -> float | None:
     return None if top is None or not bottom else top / bottom
 
@@ -111,15 +136,14 @@ class Results:
 
     @property
     def stem(self) -> str:
-        device = "gpu" if "gpu" in self.machine else "cpu"
-        return f"{self.benchmark}-{device}-{self.dtype}{'-channels-last' * self.channels_last}"
+        return file_stem(
+            self.benchmark, self.machine, self.dtype + "-channels-last" * self.channels_last
+        )
 
     @property
     def setting(self) -> str:
-        machine = self.machine
-        device = machine.get("gpu") or f"{machine['cpu']}, {machine['threads']} threads"
         layout = ", channels-last" * self.channels_last
-        return f"{self.dtype}{layout} on {device}, torch {machine['torch']}"
+        return f"{self.dtype}{layout} on {platform(self.machine)}"
 
     def speedup(self, row: Row, baseline: str, clock: str = "seconds") -> float | None:
         return _ratio(self._of(baseline, row, clock), getattr(row, clock))
@@ -209,9 +233,7 @@ class Results:
     def save(self, folder: Path) -> Path:
         path = folder / f"{self.stem}.json"
         data = dataclasses.asdict(self) | {"ceilings": self.ceilings._asdict()}
-        text = json.dumps({"summary": self.summary(), **data}, indent=1, ensure_ascii=False)
-        path.with_suffix(".part").write_text(f"{text}\n", encoding="utf-8")
-        return path.with_suffix(".part").replace(path)
+        return save_json(path, {"summary": self.summary(), **data})
 
     def draw(self, folder: Path) -> Path:
         from matplotlib.figure import Figure  # Slow to import, and only needed at the end.

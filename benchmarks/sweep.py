@@ -4,14 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
-import json
 import multiprocessing
 import os
 import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,15 +18,15 @@ import harness
 import measure
 import report
 from drawn.draws import DTYPES, Case, draw_cases
-from drawn.races import AVX2, WARM_ALLOCATOR, Outcome, run_race
+from drawn.races import AVX2, Outcome, run_race
 from drawn.subjects import FUNCTIONS, LAYERS, SUBJECTS
 from workloads import BASELINES
 
-ALLOCATORS = {"default": {}, "warm": WARM_ALLOCATOR}
+ALLOCATORS = {"default": {}, "warm": measure.WARM_ALLOCATOR}
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.base_parser(__doc__)
     add, number = parser.add_argument, harness.positive
     add("--seed", type=number, default=1, help="default: %(default)s")
     add("--cases", type=number, default=6, help="for each subject; default: %(default)s")
@@ -36,9 +34,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--most-elements", type=number, default=1 << 23, help="in an input; default: 2^23")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
     add("--allocators", nargs="+", choices=ALLOCATORS, help="default: both on a CPU")
-    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
     add("--seconds", type=harness.seconds, default=0.5, help="least time to spend on a case")
-    add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
     options = parser.parse_args(arguments)
     options.device = harness.chosen_device(parser, options.device)
     if options.most_elements < 4096:
@@ -114,8 +110,7 @@ def main(arguments: Sequence[str]) -> int:
     for outcome in races(options):
         print(line(outcome), flush=True)
         outcomes.append(outcome)
-        rows = ",\n".join(json.dumps(dataclasses.asdict(x)) for x in outcomes)
-        path.write_text(f'{json.dumps(saved)[:-1]}, "outcomes": [\n{rows}\n]}}\n', encoding="utf-8")
+        report.save_json(path, saved | {"outcomes": list(map(dataclasses.asdict, outcomes))})
     headings = [f"over {name}\n{figure}" for name in BASELINES for figure in ("mean", "worst")]
     for allocator in options.allocators:
         own = [x for x in outcomes if x.warm_allocator == (allocator == "warm")]

@@ -51,7 +51,8 @@ def draw_cases(seed: object, most_elements: int) -> Iterator[Case]:
     for dtype, backward in itertools.cycle(zip(DTYPES * 2, (True, False) * 3, strict=True)):
         while True:
             settings = draw.choice(LAYOUTS), dtype, backward, draw.random() < 0.5
-            case = Case(*_geometry(draw), *settings, avx2=draw.random() < 1 / 3)
+            shape, patches = _geometry(draw)
+            case = Case(shape, patches, *settings, avx2=draw.random() < 1 / 3)
             elements, count = math.prod(case.shape), case.patch_count
             pairs, terms = case.shape[0] * count**2, elements * count
             if max(elements, pairs / 2, terms / 512) <= most_elements:

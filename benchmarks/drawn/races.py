@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import os
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,8 +22,6 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-# glibc then keeps all freed memory, so that no contender pays for page faults.
-WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 # Of the relative L2 error against float64; see docs/api.md.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
 
@@ -53,7 +51,7 @@ class Outcome:
 def run_race(
     subject: str, case: Case, baselines: Sequence[str], device: torch.device, seconds: float
 ) -> Outcome:
-    outcome = Outcome(subject, case, WARM_ALLOCATOR.items() <= os.environ.items())
+    outcome = Outcome(subject, case, measure.has_warm_allocator())
     torch.set_num_threads(1 if case.one_thread else _ALL_THREADS)
     torch.compiler.reset()
     race = build(subject, case, device)
@@ -64,17 +62,20 @@ def run_race(
         run = runner(forms[name], race, case)
         try:
             results[name] = [x.detach() for x in run()]
-        except Exception as error:  # Out of memory, or no compiler: the others can still run.
+        except Exception as error:  # The other contenders can still run.
             outcome.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         else:
             calls[name] = measure.Call(run)
     timings = measure.time_interleaved(calls, device, seconds)
     outcome.seconds = {name: timing.seconds for name, timing in timings.items()}
     exact = exact_results(race, case)
+    if "ours" in results:
+        outcome.errors["ours"] = error_of(results["ours"], exact, race)
     # Only layers may be as far off as PyTorch's, whose convolutions round under autocast.
-    checked = {"ours", "eager"} if race.module else {"ours"}
-    for name in checked & results.keys():
-        outcome.errors[name] = error_of(results[name], exact, race)
+    if race.module and math.isfinite(
+        theirs := error_of(runner(race.plain, race, case)(), exact, race)
+    ):
+        outcome.errors["eager"] = theirs
     return outcome
 
 

@@ -36,8 +36,10 @@ def _function(name: str, inputs: dict[str, Tensor], fixed: str = "", **options: 
     def calling(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *tensors: function(**dict(zip(inputs, tensors, strict=True)), **options)
 
-    forms = (calling(getattr(module, name)) for module in (sk, sk.reference))
-    return Race(*forms, list(inputs.values()), [x for key, x in inputs.items() if key != fixed])
+    ours, theirs = (calling(getattr(module, name)) for module in (sk, sk.reference))
+    return Race(
+        ours, theirs, list(inputs.values()), [x for key, x in inputs.items() if key != fixed]
+    )
 
 
 def _noise(case: Case, names: Sequence[str], draw: Any = torch.randn) -> dict[str, Tensor]:
@@ -92,9 +94,9 @@ class RelPatchAttention2D(nn.Module):
         self.patch_attention = types.SimpleNamespace(scales=scales, shrink_2_1=self.linear)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        tensors = self.query(first), *self.kv(second).chunk(2, dim=1)
+        q, (k, v) = self.query(first), self.kv(second).chunk(2, dim=1)
         weight, bias = self.linear.weight[0], self.linear.bias
-        return sk.reference.patch_tanimoto_attention(*tensors, self.patches, weight, bias)
+        return sk.reference.patch_tanimoto_attention(q, k, v, self.patches, weight, bias)
 
 
 def fused(case: Case) -> Race:

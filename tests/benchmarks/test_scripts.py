@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import commands
 import launch_profile
 import measure
 import operators
@@ -113,3 +114,13 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "largest error against float64" in (tmp_path / "summary.txt").read_text(encoding="utf-8")
     assert "working" in (tmp_path / "benchmarks.txt").read_text(encoding="utf-8")
+
+
+def test_the_commands(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        measure, "time_interleaved", lambda calls, *_: dict.fromkeys(calls, measure.Timing(1, 0))
+    )
+    arguments = "--preset tiny --steps 1 --downsample 1 --baselines eager"
+    commands.main([*arguments.split(), "--out", str(tmp_path)])
+    timed = json.loads(next(tmp_path.iterdir()).read_text())["seconds"]
+    assert len(timed) == 6 and {"train, eager", "predict, only the network"} < timed.keys()

@@ -1,0 +1,140 @@
+"""`train` and `predict` with our network, and with the same run plainly, eager and compiled."""
+
+import contextlib
+import functools
+import io
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import harness
+import measure
+import plain
+import report
+import ssg2
+from ssg2 import api
+from ssg2.config import Config, Inference, load_config
+from ssg2.data.chips import Batches
+from ssg2.data.rasters import open_dataset
+from ssg2.data.survey import survey
+from ssg2.data.view import starts
+from ssg2.demo import write_scene
+from ssg2.labels import multitask_labels
+from ssg2.run import Build
+from ssg2.windows import Segmenter
+from workloads import BASELINES
+
+
+def plain_network(config: Config, compiled: bool) -> Build:
+    unet = torch.compile(plain.unet, fullgraph=True, dynamic=False) if compiled else plain.unet
+
+    class Plain(ssg2.PTAUNet):
+        def forward(self, x: Tensor) -> Tensor:
+            return unet(self, x)
+
+    return functools.partial(
+        Plain, width=config.width, depths=config.depths, image_size=config.chip
+    )
+
+
+def tiled(source: Path, target: Path, side: int) -> Path:
+    """The demo's scene, repeated to this side."""
+    with open_dataset(source) as file:
+        pixels, profile = file.read(), file.profile
+    more = (0, max(side - pixels.shape[1], 0))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with open_dataset(target, "w", **profile | {"height": side, "width": side}) as file:
+        file.write(np.pad(pixels, [(0, 0), more, more], "wrap")[:, :side, :side])
+    return target
+
+
+def make_data(folder: Path, span: int) -> dict[str, Any]:
+    """A scene to train on, and one window to validate on."""
+    write_scene(folder / "demo", 0)
+    for kind in "images", "masks":
+        for name, side in ("large", 3 * span), ("small", span):
+            tiled(folder / "demo" / kind / "demo.tif", folder / kind / f"{name}.tif", side)
+    return {"images": folder / "images", "masks": folder / "masks", "val_names": "small"}
+
+
+def loading(config: Config, run: api.Run) -> Callable[[], None]:
+    batches = Batches(survey(config).training, run.legend, run.view, config, 0)
+    classes = torch.arange(len(run.legend.codes)).view(-1, 1, 1)
+
+    def load() -> None:
+        for step in range(config.steps):
+            labels = batches[step][1]
+            multitask_labels(labels == classes, labels >= 0)
+
+    return load
+
+
+def bare_network(run: api.Run, side: int) -> Callable[[], None]:
+    """The network alone, on as many windows as the scene has."""
+    segmenter, span = Segmenter.of(run, Inference()), round(run.view.chip * run.view.downsample)
+    count = len(starts(side, span, segmenter.options.overlap)) ** 2
+    chips = torch.randn(count, 3, run.view.chip, run.view.chip, device=segmenter.device)
+
+    def score() -> None:
+        for batch in chips.split(segmenter.batch):
+            segmenter.scorers[0](batch)
+
+    return score
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = harness.base_parser(__doc__)
+    add = parser.add_argument
+    add("--preset", choices=("tiny", "small"), default="small", help="default: %(default)s")
+    add("--steps", type=harness.positive, default=30, help="default: %(default)s")
+    add("--downsample", type=harness.positive, default=3, help="default: %(default)s")
+    add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
+    options = parser.parse_args(arguments)
+    device = harness.chosen_device(parser, options.device)
+    if device != harness.chosen_device(parser, None):
+        parser.error("the commands use the GPU if they see one; hide it with CUDA_VISIBLE_DEVICES=")
+    settings = {name: getattr(options, name) for name in ("preset", "steps", "downsample")}
+    settings["model"] = "pta-unet"
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
+        folder = Path(name)
+        span = load_config(images=folder, masks=folder, **settings).chip * options.downsample
+        settings |= make_data(folder, span)
+        config, side = load_config(**settings), 7 * span  # 81 windows
+        scene = tiled(folder / "images/small.tif", folder / "scene.tif", side)
+        run, calls = api.train(folder / "run", **settings), dict[str, Callable[[], object]]()
+        for form in "ours", *options.baselines:
+            build = None if form == "ours" else plain_network(config, form == "compiled")
+            shared: dict[str, Any] = {"build": build, "overwrite": True}
+            calls[f"train, {form}"] = functools.partial(
+                api.train, folder / form, **shared | settings
+            )
+            # One window at a time, as in that validation, spares the compiler more shapes.
+            shared["batch"] = 1 if form == "compiled" else None
+            maps = run.folder, scene, folder / "maps"
+            calls[f"predict, {form}"] = functools.partial(api.predict, *maps, **shared)
+        calls["train, only loading and labels"] = loading(config, run)
+        calls["predict, only the network"] = bare_network(run, side)
+        for call in calls.values():
+            call()
+        timed = measure.time_interleaved({k: measure.Call(x) for k, x in calls.items()}, device, 0)
+    seconds = {name: timed[name].seconds for name in sorted(timed)}
+    rows = [
+        [name, f"{own:.2f}", f"{own / seconds[name.split(',')[0] + ', ours']:.2f}"]
+        for name, own in seconds.items()
+    ]
+    machine = measure.describe_machine(device)
+    report.print_table(report.platform(machine), ["", "seconds", "/ ours"], [rows], labels=1)
+    options.out.mkdir(parents=True, exist_ok=True)
+    path = options.out / f"{report.file_stem('commands', machine, options.preset)}.json"
+    report.save_json(path, {"arguments": arguments, "machine": machine, "seconds": seconds})
+    print(f"Saved {path}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
