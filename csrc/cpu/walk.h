@@ -243,6 +243,11 @@ class Walker {
 
   void flush_sums(Line<T>& line, int64_t patches, Totals& totals) const {
     for (int i = 0; i < formula_.sums; ++i) {
+      if (line.one_patch) {
+        totals[i][0] += sum_lanes(load(line.sums[i]));
+        store(line.sums[i], Vec<T>{});
+        continue;
+      }
       if (lines_.patch_per_lane) {
         const int64_t lanes = std::min<int64_t>(patches, lines_.segment_count);
         for (int64_t lane = 0; lane < lanes; ++lane) totals[i][lane] += line.sums[i][lane];
