@@ -20,7 +20,7 @@ import report
 from drawn.draws import DTYPES, Case, draw_cases
 from drawn.races import AVX2, Outcome, run_race
 from drawn.subjects import FUNCTIONS, LAYERS, SUBJECTS
-from workloads import BASELINES
+from workloads import BASELINES, PASSES
 
 ALLOCATORS = {"default": {}, "warm": measure.WARM_ALLOCATOR}
 
@@ -29,10 +29,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = harness.base_parser(__doc__)
     add, number = parser.add_argument, harness.positive
     add("--seed", type=number, default=1, help="default: %(default)s")
-    add("--cases", type=number, default=6, help="for each subject; default: %(default)s")
+    add(
+        "--cases",
+        type=number,
+        default=6,
+        help="for each subject, and each of the attention's types; default: %(default)s",
+    )
     add("--subjects", nargs="+", choices=SUBJECTS, default=[*FUNCTIONS, *LAYERS])
     add("--most-elements", type=number, default=1 << 23, help="in an input; default: 2^23")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
+    add("--passes", nargs="+", choices=PASSES, default=PASSES, help="default: both")
     add("--allocators", nargs="+", choices=ALLOCATORS, help="default: both on a CPU")
     add("--seconds", type=harness.seconds, default=0.5, help="least time to spend on a case")
     options = parser.parse_args(arguments)
@@ -45,11 +51,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def cases_of(subject: str, options: argparse.Namespace) -> list[Case]:
+    count = options.cases * (len(DTYPES) if subject == "attention" else 1)
     drawn = draw_cases((options.seed, subject), options.most_elements)
     has_choice = (
         options.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
-    cases = itertools.islice(drawn, options.cases)
+    cases = itertools.islice((x for x in drawn if PASSES[x.backward] in options.passes), count)
     return [dataclasses.replace(case, avx2=case.avx2 and has_choice) for case in cases]
 
 
