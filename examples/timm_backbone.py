@@ -8,7 +8,7 @@ import ssg2_kernels as sk
 
 
 class Gate(nn.Module):
-    """x·(1 + A(x)). A starts near zero, so a pretrained network keeps its behaviour."""
+    """x·(1 + A(x)). A is within ±0.1, so a pretrained network changes little."""
 
     def __init__(self, channels: int, patches: tuple[int, int, int]) -> None:
         super().__init__()

@@ -118,6 +118,8 @@ def error_of(found: Sequence[Tensor], exact: Sequence[Tensor], race: Race) -> fl
 
     A lone gradient of the bias is a sum of terms that cancel, so its own size is no measure.
     """
+    if race.has_kinks:
+        return relative_error(found[:1], exact[:1])
     alone = 1 + sum(x.ndim > 1 for x in race.inputs if x.requires_grad)
 
     def grouped(results: Sequence[Tensor]) -> list[Tensor]:

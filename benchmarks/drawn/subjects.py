@@ -31,6 +31,11 @@ class Race(NamedTuple):
     leaves: Sequence[Tensor]
     module: nn.Module | None = None
 
+    @property
+    def has_kinks(self) -> bool:
+        """Where rounding puts a ReLU on its other side, the gradient is far off in any form."""
+        return isinstance(self.module, ssg2.SSG2 | ssg2.PTAUNet)
+
 
 def _function(name: str, inputs: dict[str, Tensor], fixed: str = "", **options: Any) -> Race:
     def calling(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

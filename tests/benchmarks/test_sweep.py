@@ -54,6 +54,8 @@ def test_layers_and_networks_match_their_plain_forms(subject):
             races.error_of(races.runner(form, race, case)(), exact, race) for form in race[:2]
         )
         assert ours <= max(races.TOLERANCES[case.dtype], 2 * plain), case
+        in_float64 = races.exact_results(race._replace(plain=race.ours), case)
+        assert races.error_of(in_float64, exact, race._replace(module=None)) < 1e-10
 
 
 def test_a_wrong_result_is_flagged(monkeypatch):
