@@ -11,7 +11,16 @@ from .errors import InputError
 from .files import StrPath
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {"width": 8, "chip": 64, "steps": 200, "validate_every": 100, "rate": 8e-3},
+    "tiny": {
+        "width": 8,
+        "chip": 64,
+        "steps": 200,
+        "validate_every": 100,
+        # At this width few weights are matrices that Muon takes.
+        "recipe": "short",
+        "rate": 8e-3,
+        "weight_decay": 0,
+    },
     "small": {},
     "paper": {
         "width": 96,
