@@ -20,7 +20,8 @@ SHORT_SEGMENTS = {"segment_bytes": 512}
 
 SPLIT = {
     "attention": (calls.attention(*WIDE, shift=0.1), FEW_PATCHES),
-    "similarity": (calls.similarity(*WIDE), FEW_PATCHES),
+    # The similarity would keep the Gram matrix of WIDE.
+    "similarity": (calls.similarity((2, 6, 12, 12), WIDE[1]), FEW_PATCHES),
     "ragged": (calls.attention((2, 5, 11, 13), (2, 5, 5), shift=0.1), FEW_PATCHES),
     "items": (calls.attention((5, *WIDE[0][1:]), WIDE[1]), FEW_ITEMS),
     "segments": (calls.attention(*DEEP, shift=0.1), SHORT_SEGMENTS),
