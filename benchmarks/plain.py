@@ -121,7 +121,11 @@ def attention(layer: Any, query: Tensor, source: Tensor) -> Tensor:
     q = layer.query[1](convolve(layer.query[0], query))
     kv = layer.key_value[1](convolve(layer.key_value[0], source))
     k, v = kv.chunk(2, dim=1)
-    return sk.reference.patch_tanimoto_attention(q, k, v, layer.patches, layer.weight, layer.bias)
+    activation = getattr(sk.reference if layer.activation == "d2s" else torch, layer.activation)
+    learned = layer.weight, layer.bias
+    return sk.reference.patch_tanimoto_attention(
+        q, k, v, layer.patches, *learned, activation=activation
+    )
 
 
 def gate(x: Tensor, attended: Tensor) -> Tensor:
