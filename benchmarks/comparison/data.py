@@ -8,7 +8,7 @@ from ssg2.config import Classed, DataConfig, EvaluateOptions, Labelled, checked
 from ssg2.console import say_notes
 from ssg2.data import pairing
 from ssg2.data.masks import NOT_A_NUMBER, code_text
-from ssg2.data.scenes import Scene, open_scenes, overlapping
+from ssg2.data.scenes import Scene, ignored_labels, open_scenes, overlapping
 from ssg2.data.survey import Survey, survey
 from ssg2.errors import listed
 
@@ -94,5 +94,5 @@ class Data:
         classes = zip(self.legend.names, map(code_text, self.legend.codes), strict=True)
         self.settings["classes"] = [f"{name}={value}" for name, value in classes]
         others = {*found.training_pixels, *found.validation_pixels} - {*self.legend.codes}
-        names = [text for text in self.options.ignore if text[:1].isalpha()]
+        names = sorted(ignored_labels(self.options))
         self.settings["ignore"] = [*map(code_text, sorted(others - {NOT_A_NUMBER})), *names]

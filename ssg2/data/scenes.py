@@ -43,7 +43,7 @@ def open_scenes(
         pairs = {image: mask for image, mask in pairs.items() if image in chosen}
     vectors = {path for path in pairs.values() if path.suffix.lower() in pairing.VECTORS}
     polygons = {path: Polygons(path, field) for path in sorted(vectors)}
-    codes = _label_codes(list(polygons.values()), classes, _ignored_labels(options))
+    codes = _label_codes(list(polygons.values()), classes, ignored_labels(options))
     scenes = []
     for path, extra in zip(pairs, pairing.extras(list(pairs), options.extra), strict=True):
         image, source = Image(path, extra), pairs[path]
@@ -57,7 +57,7 @@ def open_scenes(
 
 
 def ignored_codes(options: Labelled) -> list[int]:
-    labels = _ignored_labels(options)
+    labels = ignored_labels(options)
     return [parse_code(text) for text in options.ignore if text not in labels]
 
 
@@ -121,7 +121,7 @@ def _cut(scene: Scene, fraction: float) -> tuple[Scene, Scene]:
     return replace(scene, box=first), replace(scene, box=second)
 
 
-def _ignored_labels(options: Labelled) -> set[str]:
+def ignored_labels(options: Labelled) -> set[str]:
     """With polygons, `ignore` may hold names."""
     names = {text for text in options.ignore if text[:1].isalpha()}
     files = pairing.find(options.masks, pairing.VECTORS) if names else []
