@@ -78,8 +78,12 @@ class Lines {
     for (int64_t start = 0; start < size; start += length, ++patch) {
       const int64_t count = std::min(length, size - start);
       if (axis + 1 == grid_.rank) {
-        segments[segment_count++] = {int16_t(lane + start), int16_t(count), int16_t(patch)};
         patch_per_lane &= count == 1 && patch == lane + start;
+        if (segment_count && segments[segment_count - 1].patch == patch) {
+          segments[segment_count - 1].count += int16_t(count);
+        } else {
+          segments[segment_count++] = {int16_t(lane + start), int16_t(count), int16_t(patch)};
+        }
       } else {
         for (int64_t i = 0; i < count; ++i) add_segments(axis + 1, lane + start + i, patch);
       }

@@ -40,11 +40,11 @@ SSG2_INLINE void write(void* target, V value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
-// `value` with all but its first `count` lanes zeroed.
+// The first `count` lanes of `value`, and the rest of `others`.
 template <class V>
-SSG2_INLINE V first_lanes(V value, int64_t count) {
+SSG2_INLINE V first_lanes(V value, int64_t count, V others = V{}) {
   static constexpr Lane<V> kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return read<V>(kIndices) < Lane<V>(count) ? value : V{};
+  return read<V>(kIndices) < Lane<V>(count) ? value : others;
 }
 
 // The lower or upper blocks of kBlock lanes of each pair of blocks, from a and b in turn.

@@ -1,7 +1,8 @@
 // A walk: one pass of a formula over strided tensors, line by line.
 //
 // A group's coefficients are spread over a line's lanes once, and its sums are kept lane by lane,
-// so the formula runs on full vectors however narrow the patches are.
+// so the formula runs on full vectors however narrow the patches are. That costs more than it
+// saves where a line is one patch's or holds whole ones, so those go segment by segment.
 #pragma once
 
 #include "lines.h"
@@ -23,8 +24,9 @@ struct Line {
   const void *inputs[kMaxInputs], *mask = nullptr;
   void* outputs[kMaxOutputs];
   T scalars[kMaxScalars];
-  bool one_patch;  // Then any lane may hold a term, and the sums stay in registers.
-  bool streams;    // Whether the outputs are written past the caches.
+  // If these are given, each has one vector of coefficients and one of sums.
+  const Segment* segments = nullptr;
+  bool streams;  // Whether the outputs are written past the caches.
 };
 
 // The lanes whose byte is not zero.
@@ -47,10 +49,13 @@ void apply_to_line(Line<Wide<Stored>>& line, int64_t count) {
   for (int i = 0; i < F::kInputs; ++i) inputs[i] = static_cast<const Stored*>(line.inputs[i]);
   for (int i = 0; i < F::kOutputs; ++i) outputs[i] = static_cast<Stored*>(line.outputs[i]);
 
-  const bool one_patch = line.one_patch, streams = line.streams;
-  V totals[kMaxSums] = {};
+  const Segment* segments = line.segments;
+  const bool streams = line.streams;
+  V totals[kMaxSums];
+  int64_t own = 0;  // Where the segment's vectors are.
 
-  const auto step = [&](int64_t at, int64_t lanes, bool whole) SSG2_LAMBDA {
+  // The first `repeated` lanes have been summed already.
+  const auto step = [&](int64_t at, int64_t lanes, int64_t repeated, bool whole) SSG2_LAMBDA {
     SSG2_UNROLL
     for (int i = 0; i < F::kInputs; ++i) {
       __builtin_prefetch(inputs[i] + at + kFetchAheadBytes / sizeof(Stored));
@@ -58,7 +63,7 @@ void apply_to_line(Line<Wide<Stored>>& line, int64_t count) {
     }
     SSG2_UNROLL
     for (int i = 0; i < F::kCoefficients; ++i)
-      point.coefficient[i] = load(line.coefficients[i] + at);
+      point.coefficient[i] = load(line.coefficients[i] + (segments ? own : at));
     F::apply(point);
     if (mask) {
       uint8_t bytes[kLanes<T>] = {};
@@ -76,20 +81,32 @@ void apply_to_line(Line<Wide<Stored>>& line, int64_t count) {
     }
     SSG2_UNROLL
     for (int i = 0; i < F::kSums; ++i) {
-      const V term = whole ? point.term[i] : first_lanes(point.term[i], lanes);
-      if (one_patch) {
+      V term = whole ? point.term[i] : first_lanes(point.term[i], lanes);
+      if (repeated) term = first_lanes(V{}, repeated, term);
+      if (segments) {
         totals[i] += term;
       } else {
         store(line.sums[i] + at, load(line.sums[i] + at) + term);
       }
     }
   };
-  int64_t at = 0;
-  for (; at + kLanes<T> <= count; at += kLanes<T>) step(at, kLanes<T>, true);
-  if (at < count) step(at, count - at, false);
-  SSG2_UNROLL
-  for (int i = 0; i < F::kSums; ++i) {
-    if (one_patch) store(line.sums[i], load(line.sums[i]) + totals[i]);
+  for (int64_t first = 0, end; first < count; first = end, own += kLanes<T>) {
+    end = segments ? std::min<int64_t>(first + segments[own / kLanes<T>].count, count) : count;
+    SSG2_UNROLL
+    for (int i = 0; i < F::kSums; ++i) totals[i] = V{};
+    if (end - first < kLanes<T>) {
+      step(first, end - first, 0, false);
+    } else {
+      // The last vector overlaps the one before it, since a part of one is slow to move.
+      for (int64_t next = first; next < end; next += kLanes<T>) {
+        const int64_t at = std::min(next, end - kLanes<T>);
+        step(at, kLanes<T>, next - at, true);
+      }
+    }
+    SSG2_UNROLL
+    for (int i = 0; i < F::kSums; ++i) {
+      if (segments) store(line.sums[i] + own, load(line.sums[i] + own) + totals[i]);
+    }
   }
 }
 
@@ -160,6 +177,14 @@ class Walker {
     return &partial_sums_[(patch * formula_.sums + sum) * parts_];
   }
 
+  bool goes_by_segment() const {
+    const Segment* segments = lines_.segments;
+    const int count = lines_.segment_count;
+    const auto is_long = [](Segment segment) { return segment.count >= kLanes<T>; };
+    return (count == 1 || segments[0].count == element_count(walk_.grid)) &&
+           std::all_of(segments, segments + count, is_long);
+  }
+
   void work(Range units) {
     Line<T> line;
     Totals totals;
@@ -178,7 +203,7 @@ class Walker {
     Staged mask = stage(walk_.mask, 1);
     const int64_t lanes = round_up(lines_.take * lines_.inner, kLanes<T>);
     std::copy_n(walk_.scalars, kMaxScalars, line.scalars);
-    line.one_patch = lines_.segment_count == 1 && lines_.take * lines_.inner >= kLanes<T>;
+    if (goes_by_segment()) line.segments = lines_.segments;
     line.streams = product(walk_.grid.sizes, walk_.grid.rank) * bytes >= kStreamedBytes;
     for (const Staged& output : outputs) line.streams &= !output.access.staged();
     for (int i = 0; i < formula_.sums; ++i) std::fill_n(line.sums[i], lanes, T(0));
@@ -233,8 +258,12 @@ class Walker {
       for (int index = 0; index < lines_.segment_count; ++index) {
         const Segment segment = lines_.segments[index];
         if (segment.patch >= patches.count) break;
-        // The next segment overwrites what this one writes too much.
         const Vec<T> value = splat(values[segment.patch]);
+        if (line.segments) {
+          store(line.coefficients[i] + index * kLanes<T>, value);
+          continue;
+        }
+        // The next segment overwrites what this one writes too much.
         T* lanes = line.coefficients[i] + segment.first;
         for (int lane = 0; lane < segment.count; lane += kLanes<T>) store(lanes + lane, value);
       }
@@ -243,9 +272,14 @@ class Walker {
 
   void flush_sums(Line<T>& line, int64_t patches, Totals& totals) const {
     for (int i = 0; i < formula_.sums; ++i) {
-      if (line.one_patch) {
-        totals[i][0] += sum_lanes(load(line.sums[i]));
-        store(line.sums[i], Vec<T>{});
+      if (line.segments) {
+        for (int index = 0; index < lines_.segment_count; ++index) {
+          const int patch = line.segments[index].patch;
+          if (patch >= patches) break;
+          T* lanes = line.sums[i] + index * kLanes<T>;
+          totals[i][patch] += sum_lanes(load(lanes));
+          store(lanes, Vec<T>{});
+        }
         continue;
       }
       if (lines_.patch_per_lane) {

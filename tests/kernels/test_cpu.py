@@ -168,3 +168,9 @@ def test_outputs_that_are_written_past_the_caches(width):
     with sk.use_backend("cpu"):
         parts = torch.cat([sk.d2s(part) for part in x.split(512)])
         assert torch.equal(sk.d2s(x), parts)
+
+
+@pytest.mark.parametrize("layout", [layouts.contiguous, layouts.channels_last])
+@pytest.mark.parametrize("sides", [(1, 3), (2, 4), (4, 4), (3, 7), (7, 7), (5, 103)], ids=str)
+def test_slices_that_end_anywhere_in_a_vector(sides, layout, isa):
+    assert_accurate(calls.loss((3, 23, *sides), (3, 1, *sides)).laid_out(layout))
