@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -39,9 +39,24 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 STORED_SUPPORTS = 16
 
+
+class Recipe(NamedTuple):
+    optimiser: Literal["muon", "adamw", "radam"]
+    schedule: Literal["cosine", "plateau", "restarts"]
+    augmentation: Literal["varied", "turned", "quartered", "warped"]
+    shifts_windows: bool = True
+
+
+RECIPES = {
+    "muon": Recipe("muon", "cosine", "varied"),
+    "short": Recipe("adamw", "cosine", "turned"),
+    "plateau": Recipe("adamw", "plateau", "quartered"),
+    "paper": Recipe("radam", "restarts", "warped", shifts_windows=False),
+}
+RecipeName = Literal["muon", "short", "plateau", "paper"]
+
 Count = Annotated[int, Field(ge=1)]
 Supports = Annotated[int, Field(ge=1, le=STORED_SUPPORTS)]
-Recipe = Literal["muon", "short", "plateau", "paper"]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
@@ -118,7 +133,7 @@ class Config(DataConfig):
     predict_supports: Supports = _option(2, "its supports in validation and, by default, later")
     batch: Count = _option(2, "chips in a step, in each process")
     steps: Count = _option(1000, "optimiser steps")
-    recipe: Recipe = _option("muon", "optimiser, schedule and augmentation")
+    recipe: RecipeName = _option("muon", "optimiser, schedule and augmentation")
     patience: Count = _option(10, "validations in the plateau recipe's running mean")
     rate: float = _option(6e-3, "the peak learning rate", gt=0)
     weight_decay: float = _option(0.05, "decoupled weight decay", ge=0)
@@ -126,6 +141,10 @@ class Config(DataConfig):
     precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "of the training steps")
     recompute: bool = _option(False, "trades time for memory")
     workers: int = _option(0, "processes that load chips", ge=0)
+
+    @property
+    def method(self) -> Recipe:
+        return RECIPES[self.recipe]
 
 
 class Inference(Inputs):

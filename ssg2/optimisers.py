@@ -21,12 +21,12 @@ class Optimisers:
         self.parameters = parameters
         options: dict[str, Any] = {"lr": config.rate, "weight_decay": config.weight_decay}
         self.parts: list[torch.optim.Optimizer] = []
-        if config.recipe == "paper":
+        if config.method.optimiser == "radam":
             self.parts += [
                 torch.optim.RAdam(parameters, **options, eps=1e-6, decoupled_weight_decay=True)
             ]
             return
-        if config.recipe == "muon":
+        if config.method.optimiser == "muon":
             self.parts += [Muon([{"params": list(filter(_is_matrix, parameters))}], options)]
             parameters = [x for x in parameters if not _is_matrix(x)]
             options = options | {"weight_decay": 0}
@@ -73,19 +73,18 @@ class Muon(torch.optim.Optimizer):
         alike = defaultdict(list)
         for weight in group["params"]:
             if weight.grad is not None:
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                ahead = weight.grad.lerp(
-                    state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM
-                )
-                alike[ahead.flatten(1).shape].append((weight, ahead.flatten(1)))
-        for shape, pairs in alike.items():
-            weights, directions = zip(*pairs, strict=True)
-            size = 0.2 * max(shape) ** 0.5 * group["lr"]
-            for weight, update in zip(weights, _orthogonal(torch.stack(directions)), strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(weight.shape), alpha=size)
+                if not self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                alike[len(weight), weight.numel() // len(weight)].append(weight)
+        for shape, weights in alike.items():
+            grads = [weight.grad for weight in weights]
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+            ahead = torch._foreach_lerp(grads, momenta, MOMENTUM)
+            updates = _orthogonal(torch.stack([x.flatten(1) for x in ahead])).contiguous()
+            shaped = [x.view_as(weight) for x, weight in zip(updates, weights, strict=True)]
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_sub_(weights, shaped, alpha=0.2 * max(shape) ** 0.5 * group["lr"])
 
 
 def _orthogonal(x: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ HALVINGS = 3
 
 def rate_factor(step: int, config: Config, epoch_steps: int, scores: Sequence[float]) -> float:
     """The share of the peak rate. `scores` are the validations'."""
-    if config.recipe == "plateau":
+    if config.method.schedule == "plateau":
         return 0.5 ** _stalls(scores, config.patience)
-    if config.recipe == "paper":
+    if config.method.schedule == "restarts":
         warm_up, period = epoch_steps, RESTART_EPOCHS * epoch_steps
     else:
         warm_up = int(config.steps * WARM_UP_SHARE)
@@ -26,7 +26,7 @@ def rate_factor(step: int, config: Config, epoch_steps: int, scores: Sequence[fl
 
 
 def is_over(config: Config, scores: Sequence[float]) -> bool:
-    return config.recipe == "plateau" and _stalls(scores, config.patience) > HALVINGS
+    return config.method.schedule == "plateau" and _stalls(scores, config.patience) > HALVINGS
 
 
 def _stalls(scores: Sequence[float], patience: int) -> int:

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from . import metrics, pictures
 from .config import EvaluateOptions
 from .data import pairing
-from .data.classes import Legend, check_strays
+from .data.classes import Legend, check_strays, thresholded
 from .data.rasters import Box
 from .data.scenes import Scene, ignored_codes, open_scenes, void_codes
 from .errors import InputError, listed
@@ -72,10 +72,7 @@ def scenes_to_score(
     named = dict(zip(legend.names, legend.codes, strict=True))
     scenes = open_scenes(pairs, options, run.label_field, named)
     if any(scene.mask.thresholded for scene in scenes):
-        if len(legend.codes) != 2:
-            raise InputError(f"--threshold makes two classes, but {run.folder} has more")
-        legend = replace(legend, codes=(0, 255) if legend.codes[0] < legend.codes[1] else (255, 0))
-        legend = replace(legend, ignored=())
+        legend = replace(legend, codes=thresholded(legend.codes, run.folder), ignored=())
     void = void_codes(scenes) - {*legend.codes}
     legend = replace(legend, ignored=(*legend.ignored, *void, *ignored_codes(options)))
     if options.held_out:

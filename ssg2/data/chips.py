@@ -49,7 +49,7 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng([self.config.seed, _BATCH, step, self.rank])
         first = (step * self.ranks + self.rank) * self.config.batch
-        augment = AUGMENTATIONS[self.config.recipe]
+        augment = AUGMENTATIONS[self.config.method.augmentation]
         chips = []
         for position in range(first, first + self.config.batch):
             others = random.integers(len(self.windows), size=self.supports).tolist()
@@ -84,7 +84,7 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
         number, *corner = self.windows[index].tolist()
         scene = self.scenes[number]
         span = self.view.span(scene.box)
-        if self.config.recipe != "paper":
+        if self.config.method.shifts_windows:
             # A window at an edge stays there half of the time, so that every pixel is still seen.
             for axis, side in enumerate(scene.box[2:]):
                 moved = corner[axis] + int(random.integers(-(span // 4), span // 4 + 1))

@@ -67,6 +67,13 @@ def declared_classes(entries: Sequence[str]) -> dict[str, int]:
     return classes
 
 
+def thresholded(codes: Sequence[int], source: object) -> tuple[int, int]:
+    """What a threshold makes of two classes' codes: the lower is the class below it."""
+    if len(codes) != 2:
+        raise InputError(f"--threshold makes two classes, but {source} has {len(codes)}")
+    return (0, 255) if codes[0] < codes[1] else (255, 0)
+
+
 def choose_legend(
     counts: Counts,
     declared: Mapping[str, int],

@@ -11,7 +11,7 @@ from ..config import DataConfig
 from ..console import progress
 from ..errors import InputError, listed
 from . import pairing
-from .classes import Legend, choose_legend, declared_classes
+from .classes import Legend, choose_legend, declared_classes, thresholded
 from .rasters import has_data
 from .scenes import Scene, ignored_codes, open_scenes, overlapping, split, void_codes
 
@@ -38,9 +38,8 @@ def survey(config: DataConfig) -> Survey:
     classes = declared_classes(config.classes)
     ignore = ignored_codes(config)
     if config.threshold is not None and classes:
-        if len(classes) != 2:
-            raise InputError(f"--threshold makes two classes, but --classes has {len(classes)}")
-        classes = dict(zip(sorted(classes, key=classes.__getitem__), (0, 255), strict=True))
+        levels = thresholded(sorted(classes.values()), "--classes")
+        classes = dict(zip(sorted(classes, key=classes.__getitem__), levels, strict=True))
     training, validation = _scenes(config, classes, notes)
     scenes = training + validation
     for scene in scenes:

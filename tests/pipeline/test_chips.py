@@ -58,10 +58,10 @@ def test_workers_give_new_augmentations_each_epoch_and_repeat_from_the_seed(tmp_
     assert not torch.equal(first, epochs(0, seed=1))
 
 
-@pytest.mark.parametrize("recipe", AUGMENTATIONS)
-def test_labels_move_with_their_image(recipe, monkeypatch):
+@pytest.mark.parametrize("kind", AUGMENTATIONS)
+def test_labels_move_with_their_image(kind, monkeypatch):
     monkeypatch.setattr("ssg2.data.augment.TINT", 0)
-    augment = AUGMENTATIONS[recipe]
+    augment = AUGMENTATIONS[kind]
     labels = torch.from_numpy(scene(64, 64)[1]).short()
     for seed in range(20):
         image, moved = augment(1 + labels[None].float(), labels, np.random.default_rng(seed))
