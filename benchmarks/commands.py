@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import harness
+import command_line
 import measure
 import plain
 import report
@@ -89,15 +89,15 @@ def bare_network(run: api.Run, side: int) -> Callable[[], None]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = harness.base_parser(__doc__)
+    parser = command_line.base_parser(__doc__)
     add = parser.add_argument
     add("--preset", choices=("tiny", "small"), default="small", help="default: %(default)s")
-    add("--steps", type=harness.positive, default=30, help="default: %(default)s")
-    add("--downsample", type=harness.positive, default=3, help="default: %(default)s")
+    add("--steps", type=command_line.positive, default=30, help="default: %(default)s")
+    add("--downsample", type=command_line.positive, default=3, help="default: %(default)s")
     add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
     options = parser.parse_args(arguments)
-    device = harness.chosen_device(parser, options.device)
-    if device != harness.chosen_device(parser, None):
+    device = command_line.chosen_device(parser, options.device)
+    if device != command_line.chosen_device(parser, None):
         parser.error("the commands use the GPU if they see one; hide it with CUDA_VISIBLE_DEVICES=")
     settings = {name: getattr(options, name) for name in ("preset", "steps", "downsample")}
     settings["model"] = "pta-unet"
@@ -132,7 +132,10 @@ def main(arguments: Sequence[str]) -> None:
     report.print_table(report.platform(machine), ["", "seconds", "/ ours"], [rows], labels=1)
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / f"{report.file_stem('commands', machine, options.preset)}.json"
-    report.save_json(path, {"arguments": arguments, "machine": machine, "seconds": seconds})
+    report.save_json(
+        path,
+        {"arguments": report.without_folder(arguments), "machine": machine, "seconds": seconds},
+    )
     print(f"Saved {path}")
 
 

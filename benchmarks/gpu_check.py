@@ -40,6 +40,7 @@ class Timed(NamedTuple):
 
 _BRIEFLY = "pta_memory.py --seconds 0.4"
 _SOME = "--cases fusion hires stage1"
+_SWEEP = "sweep.py --seed 12 --cases 4 --most-elements 67108864 --seconds 0.2"
 _EACH = {"compiled": 1, "triton": 1, "cuda": 1}
 # The most wanted come first, in case time runs out.
 TIMED = {
@@ -58,6 +59,7 @@ TIMED = {
     "float32": Timed(f"{_BRIEFLY} {_SOME} --dtype float32", 12, "benchmarks", _EACH),
     "float16": Timed(f"{_BRIEFLY} {_SOME} --dtype float16", 12, "benchmarks", _EACH),
     "model": Timed("model.py --inference 1 4 --training 2", 40, "benchmarks", {}),
+    "sweep": Timed(_SWEEP, 60, "benchmarks", {"compiled": 8}),
 }
 STEPS = ["tests", "sanitizer", *TIMED]
 OPERATOR_CASES = ["d2s", "tnorm", "tconorm", "loss", "similarity"]
@@ -155,10 +157,14 @@ class Check:
         command = [sys.executable, f"benchmarks/{name}", *arguments, "--out", str(self.data)]
         if step == "model":
             return command + ["--tiny"] * self.options.rehearse
+        if step == "sweep":
+            brief = ["--subjects", "d2s", "--most-elements", "4096", "--allocators", "default"]
+            baselines = [name for name in contenders if name not in self.backends]
+            return [*command, "--baselines", *baselines, *brief * self.options.rehearse]
         if self.options.cases and step != "operators":
             also = step in ("profile", "tiles") and "operators" in self.steps
             command += ["--cases", *self.options.cases, *OPERATOR_CASES * also]
-        command += ["--passes", *["forward"] * self.options.forward, "forward+backward"]
+        command += ["--passes", "forward+backward"]
         command += ["--baselines", *[name for name in contenders if name not in self.backends]]
         command += ["--backends", *[name for name in contenders if name in self.backends]]
         return command + TINY * self.options.rehearse
@@ -252,7 +258,7 @@ class Check:
     def summary(self) -> str:
         lines = []
         for path in sorted(self.data.glob("*.json"), key=os.path.getmtime):
-            lines += json.loads(path.read_text(encoding="utf-8"))["summary"]
+            lines += json.loads(path.read_text(encoding="utf-8")).get("summary", [])
         for job in self.jobs:
             if job.status != OK or job not in self.reports.get("warming", []):
                 lines.append(f"{job.name:<16} {job.status} in {job.seconds:.0f} s. {_verdict(job)}")
@@ -323,7 +329,6 @@ def main() -> int:
     add("--backends", nargs="+", choices=["triton", "cuda"], default=["triton", "cuda"])
     add("--baselines", nargs="*", choices=["eager", "compiled"], default=["eager", "compiled"])
     add("--cases", nargs="+", help="the attention's cases, in place of each step's own")
-    add("--forward", action="store_true", help="also time the forward pass alone")
     add("--minutes", type=float, default=MINUTES, help="the time limit (default: %(default)s)")
     add("--rehearse", action="store_true", help="run on the CPU, with tiny inputs")
     options = parser.parse_args()

@@ -12,6 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+import command_line
 import harness
 import measure
 import operators
@@ -74,8 +75,8 @@ def per_call(found: list[tuple[str, float]]) -> list[tuple[str, float]]:
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, [*pta_memory.CASES, *operators.CASES])
-    options = harness.parse(parser)
+    parser = command_line.make_parser(__doc__, [*pta_memory.CASES, *operators.CASES])
+    options = command_line.parse(parser)
     workloads = operators.select_with_attention(parser, options)
     torch._dynamo.config.recompile_limit = len(workloads) + 1
     # The profiler slows later launches even once it has stopped, so the host is timed first.

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-import harness
+import command_line
 import measure
 import plain
 import report
@@ -212,17 +212,17 @@ def draw(setting: str, rows: list[Row], path: Path) -> Path:
 
 
 def parse() -> argparse.Namespace:
-    parser = harness.base_parser(__doc__)
+    parser = command_line.base_parser(__doc__)
     add = parser.add_argument
-    counts: dict[str, Any] = {"nargs": "*", "type": harness.positive, "metavar": "N"}
+    counts: dict[str, Any] = {"nargs": "*", "type": command_line.positive, "metavar": "N"}
     add("--inference", default=[1, 4, 16], help="supports; default: %(default)s", **counts)
     add("--training", default=[1, 2, 16], help="supports; default: %(default)s", **counts)
-    add("--size", type=harness.positive, default=256, help="a multiple of 32; default: 256")
-    add("--batch", type=harness.positive, default=1, help="default: 1")
+    add("--size", type=command_line.positive, default=256, help="a multiple of 32; default: 256")
+    add("--batch", type=command_line.positive, default=1, help="default: 1")
     add("--dtype", choices=("float32", "bfloat16"), help="bfloat16 is autocast, a GPU's default")
     add(
         "--seconds",
-        type=harness.seconds,
+        type=command_line.seconds,
         default=0.5,
         help="least time to spend timing each figure",
     )
@@ -234,7 +234,7 @@ def parse() -> argparse.Namespace:
         parser.error(f"--size must be a multiple of 32, and at least 64, not {options.size}")
     if not options.inference and not options.training:
         parser.error("there is nothing to measure")
-    options.device = harness.chosen_device(parser, options.device)
+    options.device = command_line.chosen_device(parser, options.device)
     options.dtype = options.dtype or ("bfloat16" if options.device.type == "cuda" else "float32")
     if options.tiny:
         options.size, options.seconds = 64, 0

@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 
+import command_line
 import harness
 import pta_memory
 from ssg2_kernels.patches import patch_counts
@@ -36,7 +37,7 @@ def operator(case: str, batch_multiple: int, options: argparse.Namespace) -> Wor
     forward = len(inputs) * elements + output
     backward = forward + sum(spec.needs_grad for spec in inputs.values()) * elements
     costs = {FORWARD: Cost(product, forward), TRAINING: Cost(3 * product, forward + backward)}
-    placement = harness.placement(options)
+    placement = command_line.placement(options)
     return Workload(
         case, batch_multiple, name, inputs, arguments, costs, in_means=False, **placement
     )
@@ -51,8 +52,8 @@ def select_with_attention(
 
 
 def main() -> int:
-    parser = harness.make_parser(__doc__, CASES)
-    options = harness.parse(parser)
+    parser = command_line.make_parser(__doc__, CASES)
+    options = command_line.parse(parser)
     rank = len(options.shape or SHAPES["cpu"])
     if rank < 2:
         parser.error("--shape needs at least two axes")

@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 
+import command_line
 import harness
 from ssg2_kernels.patches import Patches, patch_counts
 from workloads import FORWARD, TRAINING, Cost, Input, Workload
@@ -39,7 +40,7 @@ def attention(case: str, batch_multiple: int, options: argparse.Namespace) -> Wo
         {"patches": patches},
         {FORWARD: Cost(product, 4 * elements), TRAINING: Cost(3 * product, 11 * elements)},
         in_means=case != "shallow",
-        **harness.placement(options),
+        **command_line.placement(options),
     )
 
 
@@ -51,8 +52,8 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
 
 
 def main() -> int:
-    parser = harness.make_parser(__doc__, list(CASES))
-    options = harness.parse(parser)
+    parser = command_line.make_parser(__doc__, list(CASES))
+    options = command_line.parse(parser)
     return harness.run("attention", select(parser, options), options)
 
 

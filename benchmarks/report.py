@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import importlib.util
 import itertools
@@ -89,6 +90,13 @@ def print_table(
 def platform(machine: dict[str, Any]) -> str:
     hardware = machine.get("gpu") or f"{machine['cpu']}, {machine['threads']} threads"
     return f"{hardware}, torch {machine['torch']}{', warm allocator' * ('allocator' in machine)}"
+
+
+def without_folder(arguments: Sequence[str]) -> list[str]:
+    """The arguments to publish: where the results were written is of no use to others."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--out")
+    return parser.parse_known_args(arguments)[1]
 
 
 def file_stem(benchmark: str, machine: dict[str, Any], setting: str) -> str:

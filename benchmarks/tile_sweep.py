@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import command_line
 import harness
 import measure
 import operators
@@ -85,11 +86,11 @@ def warm(field: str, value: Any, workloads: Sequence[Workload], backend: str) ->
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, [*pta_memory.CASES, *operators.CASES])
+    parser = command_line.make_parser(__doc__, [*pta_memory.CASES, *operators.CASES])
     parser.add_argument(
         "--fields", nargs="+", choices=[s.field for s in SWEEPS], help="default: all"
     )
-    options = harness.parse(parser)
+    options = command_line.parse(parser)
     workloads = operators.select_with_attention(parser, options)
     plan = [
         (sweep, chosen, backend)

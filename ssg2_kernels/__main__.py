@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from . import backends, functional
+from .precision import TOLERANCES
 
-# Relative L2 error against float64: the stated accuracy, plus rounding of the result.
-_BOUNDS = {torch.float32: 1e-5, torch.float16: 2.5e-3}
 _SHAPE, _PATCHES = (2, 8, 12, 18), (2, 3, 4)
 
 # Each takes three tensors of memberships, and may leave some unused.
@@ -37,7 +36,8 @@ def _results(backend: str, call: Callable[..., Tensor], inputs: Tensor) -> list[
 def _faults(name: str, device: str) -> list[str]:
     generator = torch.Generator().manual_seed(0)
     faults: list[str] = []
-    for dtype, bound in _BOUNDS.items():
+    for dtype in torch.float32, torch.float16:
+        bound = TOLERANCES[dtype] + torch.finfo(dtype).eps / 2
         inputs = torch.rand(3, *_SHAPE, generator=generator).to(dtype)
         for operator, call in _CALLS.items():
             try:
@@ -47,7 +47,9 @@ def _faults(name: str, device: str) -> list[str]:
             exact = _results("reference", call, inputs.double())
             errors = [(x - y).norm() / y.norm() for x, y in zip(found, exact, strict=True)]
             if not (worst := torch.stack(errors).max()) <= bound:
-                faults.append(f"{operator} in {dtype} has an error of {worst:.1e}, over {bound:g}")
+                faults.append(
+                    f"{operator} in {dtype} has an error of {worst:.1e}, over {bound:.1e}"
+                )
     return faults
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import checks
 from .ops import attention, loss, pointwise
 from .ops.shortcut import Arguments, prepares
-from .patches import MAX_AXES, Patches
+from .patches import MAX_AXES, Patches, is_channels_last
 from .precision import autocast, cast, compute_type
 
 
@@ -211,11 +211,9 @@ def _comparison(
     k: Tensor, patches: Patches, smooth: float, depth: float
 ) -> tuple[tuple[int, ...], bool, float, float]:
     """The operators' options that say how patches are compared."""
-    strides = k.stride()
-    channels_last = len(strides) > 2 and bool(strides[1] < strides[-1])
     return (
         tuple([count or attention.EACH_INDEX for count in patches]),
-        channels_last,
+        is_channels_last(k.stride()),
         checks.number("smooth", smooth, 0),
         checks.number("depth", depth, 0, checks.MAX_DEPTH),
     )

@@ -11,7 +11,7 @@ from . import checks, reference
 from .convolution import Conv2d, Conv3d
 from .functional import d2s, patch_tanimoto_attention
 from .layers import normalise
-from .patches import Patches
+from .patches import Patches, is_channels_last
 
 _ABLATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
 
@@ -129,7 +129,7 @@ class PatchTanimotoAttention(nn.Module):
                     f"{name} must have shape [B, {self.channels}, {axes}], not {tuple(x.shape)}"
                 )
         out = self.attend(self.query(query), self.key_value(source))
-        if source.stride(1) < source.stride(-1):
+        if is_channels_last(source.stride()):
             return out.movedim(1, -1).contiguous().movedim(-1, 1)
         return out.contiguous()
 

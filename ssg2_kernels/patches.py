@@ -98,6 +98,10 @@ def _join(outer: Axis, inner: Axis) -> Axis | None:
     return None
 
 
+def is_channels_last(strides: Strides) -> bool:
+    return len(strides) > 2 and bool(strides[1] < strides[-1])
+
+
 def memory_order(strides: Strides) -> list[int]:
     """A tensor's axes from the longest stride to the shortest."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])

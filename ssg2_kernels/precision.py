@@ -7,6 +7,8 @@ from torch import Tensor
 
 # The native libraries number the types in this order.
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# The relative L2 error that the operators keep to, beside that of rounding their results.
+TOLERANCES = dict(zip(FLOAT_TYPES, (1e-12, 1e-5, 2e-3, 1e-2), strict=True))
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

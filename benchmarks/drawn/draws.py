@@ -29,9 +29,13 @@ class Case:
     def patch_count(self) -> int:
         return math.prod(patch_counts(self.shape, self.patches))
 
+    @property
+    def element_type(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
     def laid_out(self, x: Tensor) -> Tensor:
         """`x` in this type and layout. A slice is half of the channels, within a border."""
-        x = x.to(getattr(torch, self.dtype))
+        x = x.to(self.element_type)
         if self.layout == "channels-last":
             return x.movedim(1, -1).contiguous().movedim(-1, 1)
         if self.layout == "sliced":

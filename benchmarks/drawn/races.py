@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import measure
+from ssg2_kernels.precision import TOLERANCES
 from workloads import relative_error
 
 from .draws import Case
@@ -22,8 +23,6 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-# Of the relative L2 error against float64; see docs/api.md.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -34,29 +33,36 @@ class Outcome:
     case: Case
     warm_allocator: bool
     seconds: dict[str, float] = field(default_factory=dict)
+    device_seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
-    def speed_over(self, baseline: str) -> float | None:
-        both = {"ours", baseline} <= self.seconds.keys()
-        return self.seconds[baseline] / self.seconds["ours"] if both else None
+    def speed_over(self, baseline: str, on_device: bool = False) -> float | None:
+        seconds = self.device_seconds if on_device else self.seconds
+        return seconds[baseline] / seconds["ours"] if {"ours", baseline} <= seconds.keys() else None
 
     @property
     def is_right(self) -> bool:
         """Within the tolerance, or no more than twice as far off as PyTorch's own layers."""
-        allowed = max(TOLERANCES[self.case.dtype], 2 * self.errors.get("eager", 0))
+        allowed = max(TOLERANCES[self.case.element_type], 2 * self.errors.get("eager", 0))
         return "ours" not in self.failures and self.errors.get("ours", 0) <= allowed
 
 
 def run_race(
-    subject: str, case: Case, baselines: Sequence[str], device: torch.device, seconds: float
+    subject: str,
+    case: Case,
+    baselines: Sequence[str],
+    device: torch.device,
+    seconds: float,
+    compile_ours: bool = False,
 ) -> Outcome:
     outcome = Outcome(subject, case, measure.has_warm_allocator())
     torch.set_num_threads(1 if case.one_thread else _ALL_THREADS)
     torch.compiler.reset()
     race = build(subject, case, device)
-    forms = {"ours": race.ours, "eager": race.plain}
-    forms["compiled"] = torch.compile(race.plain, fullgraph=True, dynamic=False)
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+    ours = compiled(race.ours) if compile_ours else race.ours
+    forms = {"ours": ours, "eager": race.plain, "compiled": compiled(race.plain)}
     calls, results = {}, {}
     for name in "ours", *baselines:
         run = runner(forms[name], race, case)
@@ -68,6 +74,9 @@ def run_race(
             calls[name] = measure.Call(run)
     timings = measure.time_interleaved(calls, device, seconds)
     outcome.seconds = {name: timing.seconds for name, timing in timings.items()}
+    if device.type == "cuda":
+        alone = {name: measure.device_time(call, device) for name, call in calls.items()}
+        outcome.device_seconds = {name: x for name, x in alone.items() if math.isfinite(x)}
     exact = exact_results(race, case)
     if "ours" in results:
         outcome.errors["ours"] = error_of(results["ours"], exact, race)
@@ -90,7 +99,7 @@ def build(subject: str, case: Case, device: torch.device) -> Race:
 
 def runner(form: Callable[..., Tensor], race: Race, case: Case) -> Callable[[], list[Tensor]]:
     """Gives the result, and with backward the gradients."""
-    first, dtype = race.inputs[0], getattr(torch, case.dtype)
+    first, dtype = race.inputs[0], case.element_type
     mixed = race.module is not None and dtype.itemsize == 2 and first.dtype != torch.float64
     autocast = functools.partial(torch.autocast, first.device.type, dtype)
     context = autocast if mixed else contextlib.nullcontext
@@ -131,10 +140,11 @@ def error_of(found: Sequence[Tensor], exact: Sequence[Tensor], race: Race) -> fl
 
 def _upstream(out: Tensor, case: Case) -> Tensor:
     """The same values for each contender and type, laid out like its result."""
-    values = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator(out.device).manual_seed(1)
+    values = torch.randn(out.shape, generator=generator, device=out.device)
     # As a loss scaler would, to keep float16 gradients from underflowing.
     scale = (65536 if out.ndim == 0 else 256) if case.dtype == "float16" else 1
-    return torch.empty_like(out).copy_(values.to(getattr(torch, case.dtype)).float() * scale)
+    return torch.empty_like(out).copy_(values.to(case.element_type).float() * scale)
 
 
 @contextlib.contextmanager

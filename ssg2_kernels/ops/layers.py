@@ -11,7 +11,7 @@ from torch.nn.functional import batch_norm, gelu, group_norm
 
 from ..backends.program import Program
 from ..backends.stages import Backend, Formula, Walk
-from ..patches import Axis, Grid
+from ..patches import Axis, Grid, is_channels_last
 from ..precision import compute_type
 from .operator import Operator
 
@@ -57,7 +57,7 @@ class _Sets(NamedTuple):
         axes = [Axis(batch, sets, batch // sets), Axis(channels, channels // length, length)]
         grid = Grid([*axes, *[Axis(size, 1, size) for size in sizes]])
         order = list(range(self.x.ndim))
-        if self.x.stride(1) < self.x.stride(-1):
+        if is_channels_last(self.x.stride()):
             order.append(order.pop(1))
         inputs, outputs = ([x.permute(order) for x in each] for each in (inputs, outputs))
         return Walk(formula, grid.permuted(order), inputs, outputs, **operands)

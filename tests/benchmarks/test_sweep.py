@@ -13,6 +13,7 @@ import sweep
 from drawn import races
 from drawn.draws import DTYPES, LAYOUTS, draw_cases
 from drawn.subjects import FUNCTIONS, LAYERS, NETWORKS
+from tests.kernels.accuracy import TOLERANCE
 
 
 def drawn(seed, most_elements, count):
@@ -41,7 +42,7 @@ def test_small_draws_match_float64(subject, number, device):
     race = races.build(subject, case, device)
     found = races.runner(race.ours, race, case)()
     error = races.error_of(found, races.exact_results(race, case), race)
-    assert error <= races.TOLERANCES[case.dtype], case
+    assert error <= TOLERANCE[case.element_type], case
 
 
 @pytest.mark.parametrize("subject", [*LAYERS, *NETWORKS])
@@ -53,7 +54,7 @@ def test_layers_and_networks_match_their_plain_forms(subject):
         ours, plain = (
             races.error_of(races.runner(form, race, case)(), exact, race) for form in race[:2]
         )
-        assert ours <= max(races.TOLERANCES[case.dtype], 2 * plain), case
+        assert ours <= max(TOLERANCE[case.element_type], 2 * plain), case
         in_float64 = races.exact_results(race._replace(plain=race.ours), case)
         assert races.error_of(in_float64, exact, race._replace(module=None)) < 1e-10
 

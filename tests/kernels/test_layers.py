@@ -14,7 +14,7 @@ from ssg2_kernels.layers import masked_gelu, normalise
 from ssg2_kernels.ops.layers import MASKED_GELU, NORM, activate
 from tests.models.golden import error
 
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+from .accuracy import TOLERANCE
 
 
 def make_norm(kind, channels, rank):
@@ -48,7 +48,7 @@ def check_norm(kind, shape, activation, dtype, last, device, offset=0.5):
     pairs = [(out, expected), (ours.grad, wide.grad)]
     pairs += [(norm.weight.grad, exact.weight.grad), (norm.bias.grad, exact.bias.grad)]
     pairs += zip(norm.buffers(), exact.buffers(), strict=True)
-    assert max(error(*pair) for pair in pairs) < TOLERANCES[dtype] * max(offset / 10, 1)
+    assert max(error(*pair) for pair in pairs) < TOLERANCE[dtype] * max(offset / 10, 1)
 
 
 @pytest.mark.fused
@@ -134,16 +134,16 @@ def test_the_operators_are_well_registered():
 
 
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("dtype", TOLERANCE)
 def test_masked_gelu(dtype, masked, device):
     torch.manual_seed(0)
     x = channels_last(3 * torch.randn(2, 6, 5, 7)).to(device, dtype).requires_grad_()
     keep = torch.rand_like(x) > 0.3 if masked else None
     out = masked_gelu(x, keep, 1.25)
     expected = 1.25 * nn.functional.gelu(x.double()) * (keep if masked else 1)
-    assert error(out, expected) < TOLERANCES[dtype]
+    assert error(out, expected) < TOLERANCE[dtype]
     grads = [torch.autograd.grad(y.sum(), x)[0] for y in (out, expected)]
-    assert error(*grads) < TOLERANCES[dtype]
+    assert error(*grads) < TOLERANCE[dtype]
 
 
 def test_gelu_of_extremes(device):
@@ -168,7 +168,7 @@ def test_conv3d(outputs, groups, size, steps, autocast):
     expected = torch.conv3d(x.contiguous(), conv.weight, conv.bias, padding="same", groups=groups)
     grad = torch.randn_like(out)
     results = [(y, *torch.autograd.grad(y, tensors, grad.to(y.dtype))) for y in (out, expected)]
-    assert max(map(error, *results)) < TOLERANCES[out.dtype]
+    assert max(map(error, *results)) < TOLERANCE[out.dtype]
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])

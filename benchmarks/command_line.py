@@ -1,0 +1,128 @@
+"""The options that the benchmarks share."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import measure
+from ssg2_kernels import backends, checks
+from ssg2_kernels.patches import Patches
+from workloads import BASELINES, PASSES
+
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+MAX_SECONDS = 600
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) <= MAX_SECONDS:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to {MAX_SECONDS}")
+    return float(text)
+
+
+def shape(text: str) -> tuple[int, ...]:
+    return tuple(positive(size) for size in text.split(","))
+
+
+def patches(text: str) -> tuple[int | None, ...]:
+    return tuple(None if count == "None" else positive(count) for count in text.split(","))
+
+
+def base_parser(description: str | None) -> argparse.ArgumentParser:
+    """The options of every benchmark. See `chosen_device`."""
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
+    add("--out", type=Path, default=Path("benchmark-output"), help="default: %(default)s")
+    return parser
+
+
+def make_parser(description: str | None, cases: Sequence[str]) -> argparse.ArgumentParser:
+    parser = base_parser(description)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=cases, default=cases, help="default: all")
+    add("--shape", type=shape, help="your own input shape, such as 2,64,128,128")
+    add("--patches", type=patches, help="one count for each axis after the batch, such as 4,8,8")
+    add("--batch-multiples", nargs="+", type=positive, default=[1], metavar="N", help="default: 1")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--channels-last", action="store_true", help="lay the inputs out channels-last")
+    add("--backends", nargs="*", choices=backends.FUSED, help="default: all that are usable")
+    add("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="default: both")
+    add("--passes", nargs="+", choices=PASSES, default=PASSES, help="default: both")
+    add(
+        "--seconds",
+        type=seconds,
+        default=1.5,
+        help="least time to spend timing each pass of a case",
+    )
+    add_warm(parser)
+    return parser
+
+
+def add_warm(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--warm",
+        nargs=2,
+        type=positive,
+        metavar=("PART", "PARTS"),
+        help="measure nothing; run that part of the work once, to fill the compilers' caches",
+    )
+
+
+def chosen_device(parser: argparse.ArgumentParser, name: str | None) -> torch.device:
+    has_gpu = torch.cuda.is_available()
+    if name == "cuda" and not has_gpu:
+        parser.error("PyTorch sees no GPU")
+    return torch.device(name or ("cuda" if has_gpu else "cpu"))
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The options, with `device`, `dtype` and `backends` settled."""
+    options = parser.parse_args()
+    options.device = chosen_device(parser, options.device)
+    on_gpu = options.device.type == "cuda"
+    options.dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
+    asked, options.backends = options.backends, []
+    for name in asked if asked is not None else ["triton", "cuda"] if on_gpu else ["cpu"]:
+        try:
+            backends.resolve(name, options.device)
+        except backends.BackendUnavailableError as error:
+            if asked:
+                parser.error(str(error))
+            print(f"Left out: {error}", file=sys.stderr)
+        else:
+            options.backends.append(name)
+    if options.shape:
+        # Three inputs, the output and their gradients.
+        least = 8 * math.prod(options.shape) * max(options.batch_multiples) * options.dtype.itemsize
+        if least > measure.capacity(options.device):
+            parser.error(f"that shape does not fit in memory: it needs over {least >> 30:,} GiB")
+    if options.shape and options.patches:
+        _check_patches(parser, options.shape, options.patches)
+    options.contenders = [*options.baselines, *options.backends]
+    if not options.contenders:
+        parser.error("there is nothing to measure")
+    return options
+
+
+def _check_patches(parser: argparse.ArgumentParser, sizes: Sequence[int], grid: Patches) -> None:
+    x = torch.empty(sizes, device="meta")
+    try:
+        checks.comparable(x, x, grid)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def placement(options: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a `Workload` that come straight from the options."""
+    return {name: getattr(options, name) for name in ("dtype", "channels_last", "device")}
