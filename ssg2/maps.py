@@ -59,7 +59,7 @@ def class_map(path: Path, image: Raster, encoding: Encoding) -> Iterator[Write]:
     if len(table) == 3:
         profile["photometric"] = "RGB"
     with _raster(path, image, profile, colours=encoding.colours) as write:
-        yield lambda box, classes: write(box, table[:, classes])
+        yield lambda box, classes: write(box, table.take(classes, axis=1))
 
 
 def score_map(

@@ -38,10 +38,10 @@ def predict(
     options, stored = checked(PredictOptions, settings), Run.open(run)
     segmenter = Segmenter.of(stored, options, build, options.boundaries)
     sources = [images] if isinstance(images, str | os.PathLike) else images
-    found = {path.absolute(): None for x in sources for path in pairing.find_images(Path(x))}
+    found = pairing.find_all([Path(x) for x in sources])
     encoding, jobs = Encoding(stored.legend), []
     with together():
-        for path, extra in zip(found, pairing.extras(list(found), options.extra), strict=True):
+        for path, extra in zip(found, pairing.extras(found, options.extra), strict=True):
             image = Image(path, extra)
             image.check_bands(len(stored.view.mean), f"the model in {run}")
             files = {"map": Path(out, path.stem + encoding.suffix(image.raster))}

@@ -24,6 +24,7 @@ RASTERS = {
     ".vrt",
 }
 VECTORS = {".geojson", ".json"}
+_SIDECARS = {".xml", ".ovr", ".msk", ".prj", ".rpb", ".wld", ".tfw", ".jgw", ".pgw", ".j2w"}
 _MASK_WORDS = {"mask", "masks", "label", "labels", "segmentation", "seg", "gt", "noboundary"}
 # Words that say what a file holds, not which scene it shows. Most are Potsdam's.
 _ROLE_WORDS = _MASK_WORDS | {"image", "img", "sat", "top", "rgb", "rgbir", "irrg"}
@@ -52,6 +53,12 @@ def find_images(source: Path) -> list[Path]:
     if not (images := find(source)):
         raise InputError(f"{source} holds no images ({listed(sorted(RASTERS), 11)})")
     return images
+
+
+def find_all(sources: Sequence[Path]) -> list[Path]:
+    """Each image once. A shell's `images/*` also names their sidecars, which are left out."""
+    found = {path.absolute(): None for source in sources for path in find_images(source)}
+    return [path for path in found if path.suffix.lower() not in _SIDECARS] or list(found)
 
 
 def named(paths: Collection[Path], patterns: Sequence[str], source: Path) -> set[Path]:

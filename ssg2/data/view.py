@@ -1,5 +1,6 @@
 """How windows of an image become the network's chips, in training and prediction alike."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,9 +26,18 @@ class View:
 
     def image(self, pixels: np.ndarray, span: int) -> Tensor:
         """A standardised chip, which is 0 where there is no data."""
+        return self.cut(self.strip(pixels, span), span)
+
+    def strip(self, pixels: np.ndarray, span: int) -> Tensor:
+        """The part of `image` that a row of windows can share: all but the resizing across."""
         mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32)[..., None, None]
         image = torch.tensor(pixels).sub_(mean).div_(std).nan_to_num_(0, 0, 0)
-        return self._padded(_resized(image, self._size(image.shape[1:], span)), 0)
+        return _resized(image, (*self._size(image.shape[1:2], span), image.shape[2]))
+
+    def cut(self, columns: Tensor, span: int) -> Tensor:
+        """The chip of a window's columns of a `strip`."""
+        size = columns.shape[1], *self._size(columns.shape[2:], span)
+        return self._padded(_resized(columns, size), 0)
 
     def labels(self, indices: np.ndarray, span: int) -> Tensor:
         size = self._size(indices.shape, span)
@@ -60,5 +70,5 @@ def starts(size: int, span: int, overlap: float) -> np.ndarray:
 def _resized(x: Tensor, size: tuple[int, ...]) -> Tensor:
     if x.shape[1:] == size:
         return x
-    shrinks = size[0] < x.shape[1]
+    shrinks = math.prod(size) < x[0].numel()
     return functional.interpolate(x[None], size, mode="bilinear", antialias=shrinks)[0]

@@ -189,3 +189,15 @@ def test_a_full_disk_leaves_the_earlier_map(tmp_path, run, write):
             mapped(run, image, overwrite=True)
         assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
     assert Image(path).box == (0, 0, 300, 300)
+
+
+def test_sidecars_that_a_shell_names_are_left_out(tmp_path):
+    run = brightest_run(tmp_path / "run", Legend(("a", "b"), (0, 1)))
+    folder = tmp_path / "images"
+    tiff(folder / "x.tif", scene()[0])
+    (folder / "x.tif.aux.xml").write_text("<PAMDataset/>")
+    (folder / "x.TFW").write_text("1\n0\n0\n-1\n0\n0\n")
+    maps = predict(run, sorted(folder.iterdir()), tmp_path / "maps", build=brightest)
+    assert maps == [tmp_path / "maps" / "x.tif"]
+    with pytest.raises(InputError, match=r"x\.TFW.*not an image"):
+        predict(run, folder / "x.TFW", tmp_path / "more", build=brightest)
