@@ -90,7 +90,9 @@ def _read_mask(
     mask = mask.to(pred.device, torch.int64)[:, None]
     values = torch.arange(classes, device=pred.device) + foreground
     last = classes - 1 + foreground
-    if (stray := (mask < IGNORED) | (mask > last)).any():
+    # A CUDA graph cannot wait for the answer.
+    recording = mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not recording and (stray := (mask < IGNORED) | (mask > last)).any():
         raise ValueError(
             f"{name} must hold classes from 0 to {last}, or {IGNORED} for ignored pixels, "
             f"but it holds {mask[stray].unique()[:8].tolist()}"

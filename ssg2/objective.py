@@ -24,7 +24,7 @@ class Objective:
 
     def __call__(self, network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         """`network` is the model, or its distributed wrapper. See `Batches` for the shapes."""
-        images, labels = images.to(self.device, non_blocking=True), labels.to(self.device).long()
+        labels = labels.long()
         inputs, masks = [images[:, :, 0]], [labels[:, 0]]
         if self.supports:
             inputs, masks = [*inputs, images[:, :, 1:]], [*masks, labels[:, 1:]]

@@ -1,5 +1,6 @@
 """Each recipe's optimisers."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .config import Config
+from .graphs import Replayed
 
 # A thinner matrix, such as a depthwise kernel or the logits' weights, is left to AdamW.
 LEAST_MATRIX_SIDE = 16
@@ -27,7 +29,7 @@ class Optimisers:
             ]
             return
         if config.method.optimiser == "muon":
-            self.parts += [Muon([{"params": list(filter(_is_matrix, parameters))}], options)]
+            self.parts += [Muon(list(filter(_is_matrix, parameters)), options)]
             parameters = [x for x in parameters if not _is_matrix(x)]
             options = options | {"weight_decay": 0}
         group = {"params": parameters}
@@ -67,24 +69,31 @@ class Muon(torch.optim.Optimizer):
     network takes 15 times as long on a CPU with only AVX2.
     """
 
+    def __init__(self, weights: Sequence[Tensor], options: dict[str, Any]) -> None:
+        super().__init__([{"params": weights}], options)
+        self._updates = Replayed(_updates)
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        alike = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                alike[len(weight), weight.numel() // len(weight)].append(weight)
-        for shape, weights in alike.items():
-            grads = [weight.grad for weight in weights]
-            momenta = [self.state[weight]["momentum"] for weight in weights]
-            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
-            ahead = torch._foreach_lerp(grads, momenta, MOMENTUM)
-            updates = _orthogonal(torch.stack([x.flatten(1) for x in ahead])).contiguous()
-            shaped = [x.view_as(weight) for x, weight in zip(updates, weights, strict=True)]
-            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_sub_(weights, shaped, alpha=0.2 * max(shape) ** 0.5 * group["lr"])
+        weights = sorted((x for x in group["params"] if x.grad is not None), key=_sides)
+        if not weights:
+            return
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        grads, momenta = [x.grad for x in weights], [self.state[x]["momentum"] for x in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        ahead = [x.flatten(1) for x in torch._foreach_lerp(grads, momenta, MOMENTUM)]
+        stacks = [torch.stack([*alike]) for _, alike in itertools.groupby(ahead, _sides)]
+        updates = self._updates(*stacks).split([x.numel() for x in weights])
+        shaped = [x.view_as(weight) for x, weight in zip(updates, weights, strict=True)]
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(weights, shaped, alpha=group["lr"])
+
+
+def _updates(*stacks: Tensor) -> Tensor:
+    return torch.cat([(0.2 * max(x.shape[1:]) ** 0.5 * _orthogonal(x)).flatten() for x in stacks])
 
 
 def _orthogonal(x: Tensor) -> Tensor:
@@ -98,5 +107,9 @@ def _orthogonal(x: Tensor) -> Tensor:
     return x
 
 
+def _sides(x: Tensor) -> tuple[int, int]:
+    return x.shape[0], x.shape[1:].numel()
+
+
 def _is_matrix(x: Tensor) -> bool:
-    return x.ndim > 1 and min(len(x), x[0].numel()) >= LEAST_MATRIX_SIDE
+    return x.ndim > 1 and min(_sides(x)) >= LEAST_MATRIX_SIDE

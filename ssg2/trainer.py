@@ -1,8 +1,10 @@
 """The training loop."""
 
+import functools
 import math
 import time
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from .data.chips import Batches
 from .data.survey import Survey
 from .errors import DivergedError
 from .files import write_csv
+from .graphs import Replayed
+from .models.networks import Network
 from .objective import Loss, Objective
 from .optimisers import Optimisers
 from .processes import processes, together
@@ -40,6 +44,10 @@ class Trainer:
         self.parameters = [x for x in model.parameters() if x.requires_grad]
         self.optimisers = Optimisers(self.parameters, config)
         self.history: list[dict[str, Any]] = []
+        self._before: list[tuple[Tensor, Tensor]] = []
+        # Others' code may wait for the GPU, as do several processes and a repeat's random state.
+        alone = self.state.num_processes == 1
+        self._recordable = isinstance(model, Network) and not (loss or config.recompute) and alone
 
     def restore(self) -> None:
         path = self.run.folder / RESUME
@@ -62,6 +70,7 @@ class Trainer:
             # Those of 1×1 kernels differ only along axes of one element, which costs nothing.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             network = nn.parallel.DistributedDataParallel(self.model)
+        gradients = Replayed(functools.partial(self._gradients, network), self._recordable)
         steps = range(done, config.steps)
         loader = DataLoader(
             self.batches,
@@ -72,10 +81,14 @@ class Trainer:
         )
         losses, skipped, start = [], 0, time.monotonic()
         with progress("Training", config.steps, done) as advance:
-            for step, (images, labels) in zip(steps, loader, strict=True):
+            batches = iter(loader)
+            batch = next(batches, ())
+            for step in steps:
                 if schedules.is_over(config, self._scores()):
                     break
-                loss = self._step(network, step, images, labels)
+                share = self._begin(gradients, step, batch)
+                batch = next(batches, ())  # While a GPU works.
+                loss = self._finish(step, share)
                 losses.append(loss)
                 skipped = 0 if math.isfinite(loss) else skipped + 1
                 due = (step + 1) % config.validate_every == 0 or step + 1 == config.steps
@@ -85,6 +98,8 @@ class Trainer:
                         f"in {self.run.folder} are from before that; try a lower --rate"
                     )
                 if due:
+                    gradients.forget()  # Validation gets its memory.
+                    self.model.zero_grad()
                     row = self._validate(step + 1, losses)
                     elapsed = time.monotonic() - start
                     self._save(row | {"seconds": round(seconds + elapsed, 1)})
@@ -93,25 +108,31 @@ class Trainer:
                     losses = []
                 advance()
 
-    def _step(self, network: nn.Module, step: int, images: Tensor, labels: Tensor) -> float:
-        """The loss over all processes; or NaN, having changed nothing, if it is not finite."""
+    def _begin(self, gradients: Replayed, step: int, batch: Sequence[Tensor]) -> Tensor:
         # Seeding each step leaves no generator's state to save.
         seed = np.random.SeedSequence([self.config.seed, step, self.state.process_index])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        return gradients(*[x.to(self.state.device, non_blocking=True) for x in batch])
+
+    def _finish(self, step: int, share: Tensor) -> float:
+        """The loss over all processes; or NaN, having changed nothing, if it is not finite."""
+        if self.state.num_processes > 1:
+            distributed.all_reduce(share)
+        if finite := math.isfinite(value := share.item()):
+            self.optimisers.step(self._rate(step))
+        else:
+            for buffer, before in self._before:
+                buffer.copy_(before)
+        return value if finite else math.nan
+
+    def _gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Fills them. Returns this process's share of the loss, or NaN if they are not finite."""
+        self.model.zero_grad()
+        self._before = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         loss = self.objective(network, images, labels)
         loss.backward()
         norm = nn.utils.get_total_norm([x.grad for x in self.parameters if x.grad is not None])
-        mean = loss.detach().float() / self.state.num_processes + 0 * norm
-        if self.state.num_processes > 1:
-            distributed.all_reduce(mean)
-        if finite := math.isfinite(value := mean.item()):
-            self.optimisers.step(self._rate(step))
-        else:
-            for buffer, before in buffers:
-                buffer.copy_(before)
-        self.model.zero_grad()
-        return value if finite else math.nan
+        return loss.detach().float() / self.state.num_processes + 0 * norm
 
     def _rate(self, step: int) -> float:
         factor = schedules.rate_factor(step, self.config, self.batches.epoch_steps, self._scores())

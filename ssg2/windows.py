@@ -12,6 +12,7 @@ from .config import Inference
 from .data.rasters import Box, Image, has_data
 from .data.view import View, starts
 from .errors import InputError
+from .graphs import Replayed
 from .loss import IGNORED
 from .models.networks import SSG2, PTAUNet
 from .processes import processes
@@ -32,8 +33,13 @@ class Block(NamedTuple):
 
     def classes(self) -> np.ndarray:
         """Each pixel's class, or -1 where the image has no data."""
-        best = torch.from_numpy(self.scores[0]).max(0).indices.numpy()
-        return np.where(self.valid, best.astype(np.int16), np.int16(IGNORED))
+        # An argmax over the first axis takes several times as long.
+        highest, best = self.scores[0].max(0), np.zeros(self.valid.shape, np.int16)
+        unreached = np.ones_like(self.valid)
+        for scores in self.scores[0, :-1]:
+            unreached &= scores < highest
+            best += unreached
+        return np.where(self.valid, best, np.int16(IGNORED))
 
 
 class _Window(NamedTuple):
@@ -97,30 +103,35 @@ class Segmenter:
         for top, down in rows.items():
             strip = Box(top, first, len(down), last + len(columns[last]) - first)
             pixels = image.read(strip)
+            shrunk, valid = self.view.strip(pixels, span), has_data(pixels)
             for left, across in columns.items():
                 box = Box(top, left, len(down), len(across))
-                part = pixels[box.within(strip)]
-                chip = self.view.image(part, span)
-                yield _Window(box, np.outer(down, across), has_data(part), chip)
+                own = box.within(strip)[-1]
+                chip = self.view.cut(shrunk[..., own], span)
+                yield _Window(box, np.outer(down, across), valid[:, own], chip)
 
     def _scored(self, windows: Iterator[_Window], span: int) -> Iterator[Block]:
         """Each window's weighted scores."""
         while batch := list(itertools.islice(windows, self.batch)):
-            chips = torch.stack([window.chip for window in batch]).to(self.device)
-            with torch.no_grad():
-                scores = torch.stack([scorer(chips)[:, : self.tasks] for scorer in self.scorers])
-            for window, own in zip(batch, scores.float().mean(0).cpu(), strict=True):
+            scores = self._scores(torch.stack([window.chip for window in batch]))
+            for window, own in zip(batch, scores, strict=True):
                 restored = self.view.restored(own.flatten(0, 1), window.box, span)
                 weighted = restored.unflatten(0, own.shape[:2]).numpy() * window.weights
                 yield Block(window.box, weighted, window.valid)
+
+    @torch.no_grad()
+    def _scores(self, chips: Tensor) -> Tensor:
+        chips = chips.to(self.device)
+        scores = torch.stack([scorer(chips)[:, : self.tasks] for scorer in self.scorers])
+        return scores.float().mean(0).cpu()
 
     def _scorer(self, model: nn.Module, supports: Tensor | None) -> Callable[[Tensor], Tensor]:
         if isinstance(model, SSG2):
             assert supports is not None
             encoded = model.encode_supports(supports.to(self.device))
-            return lambda chips: model.predict_tasks(chips, encoded)
+            return Replayed(lambda chips: model.predict_tasks(chips, encoded))
         if isinstance(model, PTAUNet):
-            return model.predict_tasks
+            return Replayed(model.predict_tasks)
         return lambda chips: model(chips).softmax(1)[:, None]
 
 

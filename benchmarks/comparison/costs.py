@@ -47,8 +47,8 @@ def _step(
     model = contestant.build(bands, classes, window).to(processes().device)
     objective = Objective(model, config, contestant.loss)
     shape = 1 + objective.supports, config.chip, config.chip
-    images = torch.randn(config.batch, bands, *shape)
-    labels = torch.randint(classes, (config.batch, *shape))
+    images = torch.randn(config.batch, bands, *shape, device=objective.device)
+    labels = torch.randint(classes, (config.batch, *shape), device=objective.device)
 
     def step() -> None:
         objective(model, images, labels).backward()
