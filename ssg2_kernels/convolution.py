@@ -65,7 +65,8 @@ def _on_cpu(layer: Conv2d | Conv3d, x: Tensor, convolve: Callable[..., Tensor]) 
     x, weight, *rest = autocast(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
     dtype, width, groups = x.dtype, weight.shape[1], layer.groups
     # In bfloat16, a strided depthwise convolution's gradients take four to ten times as long.
-    slow_backward = width == 1 and layer.stride[0] > 1 and torch.is_grad_enabled()
+    records = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    slow_backward = width == 1 and layer.stride[0] > 1 and records
     if (
         dtype in _HAS_KERNELS
         and dtype == weight.dtype

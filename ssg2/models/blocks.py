@@ -16,6 +16,8 @@ from .recompute import Recomputable, lean
 
 EXPANSION = 4
 STEPS_AT_ONCE = 4
+# A band repeats two of its neighbours' rows.
+LEAST_BAND = 8
 # Few enough to stay in a CPU's cache, and enough to fill a GPU.
 CPU_ELEMENTS_AT_ONCE, GPU_ELEMENTS_AT_ONCE = 1 << 20, 1 << 25
 
@@ -32,13 +34,11 @@ class Block(nn.Module):
         self.perceptron = Perceptron(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 4 or self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if not _infers_sequence(self, x):
             return self.perceptron(self.gate(self.bottleneck(x)))
         # Inference never holds the expanded channels of a whole sequence.
         x = self.gate(_in_turn(self.bottleneck, x, 2, STEPS_AT_ONCE, reach=1))
-        elements = CPU_ELEMENTS_AT_ONCE if x.is_cpu else GPU_ELEMENTS_AT_ONCE
-        rows = max(elements * x.shape[3] // x.numel(), 1)
-        return _in_turn(self.perceptron, x, 3, rows, reach=0)
+        return _in_turn(self.perceptron, x, 3, _rows_at_once(x), reach=0)
 
 
 class Bottleneck(Recomputable):
@@ -63,10 +63,19 @@ class Bottleneck(Recomputable):
         self.residual = inputs == channels and stride == 1
 
     def compute(self, x: Tensor) -> Tensor:
-        y = Normalised(self.expand_norm, self.expand(x), "gelu").into(self.depthwise)
-        y = Normalised(self.depthwise_norm, y, "gelu").into(self._excite_and_project)
+        if _infers_sequence(self, x):
+            # This makes one tensor of the expanded channels, in place of four.
+            rows = max(_rows_at_once(x), LEAST_BAND)
+            y = _in_turn(lambda band: self._hidden(band).value(), x, 3, rows, reach=1)
+            y = self._excite_and_project(y)
+        else:
+            y = self._hidden(x).into(self._excite_and_project)
         y = normalise(self.project_norm, y)
         return x + y if self.residual else y
+
+    def _hidden(self, x: Tensor) -> Normalised:
+        y = Normalised(self.expand_norm, self.expand(x), "gelu").into(self.depthwise)
+        return Normalised(self.depthwise_norm, y, "gelu")
 
     def _excite_and_project(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
@@ -164,15 +173,28 @@ def _survivors(x: Tensor, channels: int, rate: float) -> Tensor:
     return (draws.view(torch.int16) >= min(round(rate * 2**16), 2**16 - 1) - 2**15).movedim(-1, 1)
 
 
-def _in_turn(module: nn.Module, x: Tensor, axis: int, length: int, reach: int) -> Tensor:
+def _infers_sequence(module: nn.Module, x: Tensor) -> bool:
+    records = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return x.ndim == 5 and not (records or any(part.training for part in module.modules()))
+
+
+def _rows_at_once(x: Tensor) -> int:
+    elements = CPU_ELEMENTS_AT_ONCE if x.is_cpu else GPU_ELEMENTS_AT_ONCE
+    return max(elements * x.shape[3] // x.numel(), 1)
+
+
+def _in_turn(
+    module: Callable[[Tensor], Tensor], x: Tensor, axis: int, length: int, reach: int
+) -> Tensor:
     """`module(x)`, `length` positions of an axis at a time. Each sees `reach` others either way."""
     size = x.shape[axis]
     if size <= length:
         return module(x)
-    out = torch.empty_like(x)
     for start in range(0, size, length):
         first, stop = max(start - reach, 0), min(start + length, size)
         window = module(x.narrow(axis, first, min(stop + reach, size) - first))
+        if not start:
+            out = window.new_empty(len(x), *x.shape[2:], window.shape[1]).movedim(-1, 1)
         out.narrow(axis, start, stop - start).copy_(
             window.narrow(axis, start - first, stop - start)
         )
