@@ -83,7 +83,7 @@ def bare_network(run: api.Run, side: int) -> Callable[[], None]:
 
     def score() -> None:
         for batch in chips.split(segmenter.batch):
-            segmenter.scorers[0](batch)
+            segmenter.scores(batch)
 
     return score
 

@@ -19,8 +19,7 @@ from .data.chips import Batches
 from .data.survey import Survey
 from .errors import DivergedError
 from .files import write_csv
-from .graphs import Replayed
-from .models.networks import Network
+from .graphs import Replayed, is_recordable
 from .objective import Loss, Objective
 from .optimisers import Optimisers
 from .processes import processes, together
@@ -45,9 +44,9 @@ class Trainer:
         self.optimisers = Optimisers(self.parameters, config)
         self.history: list[dict[str, Any]] = []
         self._before: list[tuple[Tensor, Tensor]] = []
-        # Others' code may wait for the GPU, as do several processes and a repeat's random state.
+        # Several processes wait for the GPU, and so does keeping a repeat's random state.
         alone = self.state.num_processes == 1
-        self._recordable = isinstance(model, Network) and not (loss or config.recompute) and alone
+        self._recordable = is_recordable(model) and alone and not (loss or model.recompute)
 
     def restore(self) -> None:
         path = self.run.folder / RESUME
@@ -98,9 +97,11 @@ class Trainer:
                         f"in {self.run.folder} are from before that; try a lower --rate"
                     )
                 if due:
-                    gradients.forget()  # Validation gets its memory.
+                    # Validation and a step's recording each get all the memory.
                     self.model.zero_grad()
+                    gradients.forget()
                     row = self._validate(step + 1, losses)
+                    gradients.forget()
                     elapsed = time.monotonic() - start
                     self._save(row | {"seconds": round(seconds + elapsed, 1)})
                     left = elapsed / (step + 1 - done) * (config.steps - step - 1)

@@ -1,5 +1,6 @@
 """Runs networks over a scene of any size, in overlapping windows that are blended."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from .config import Inference
 from .data.rasters import Box, Image, has_data
 from .data.view import View, starts
 from .errors import InputError
-from .graphs import Replayed
+from .graphs import Replayed, is_recordable
 from .loss import IGNORED
 from .models.networks import SSG2, PTAUNet
 from .processes import processes
@@ -65,7 +66,9 @@ class Segmenter:
         if boundaries and not isinstance(models[0], SSG2 | PTAUNet):
             raise InputError("only SSG2 and PTAUNet predict boundaries")
         self.batch = options.batch or _batch(models[0], view, supports, self.device)
-        self.scorers = [self._scorer(model.to(self.device), supports) for model in models]
+        scorers = [self._scorer(model.to(self.device), supports) for model in models]
+        mean = functools.partial(_mean_scores, scorers, self.tasks)
+        self.scores = Replayed(mean, all(map(is_recordable, models)))
 
     @classmethod
     def of(
@@ -113,26 +116,27 @@ class Segmenter:
     def _scored(self, windows: Iterator[_Window], span: int) -> Iterator[Block]:
         """Each window's weighted scores."""
         while batch := list(itertools.islice(windows, self.batch)):
-            scores = self._scores(torch.stack([window.chip for window in batch]))
-            for window, own in zip(batch, scores, strict=True):
+            chips = torch.stack([window.chip for window in batch]).to(self.device)
+            for window, own in zip(batch, self.scores(chips).cpu(), strict=True):
                 restored = self.view.restored(own.flatten(0, 1), window.box, span)
                 weighted = restored.unflatten(0, own.shape[:2]).numpy() * window.weights
                 yield Block(window.box, weighted, window.valid)
-
-    @torch.no_grad()
-    def _scores(self, chips: Tensor) -> Tensor:
-        chips = chips.to(self.device)
-        scores = torch.stack([scorer(chips)[:, : self.tasks] for scorer in self.scorers])
-        return scores.float().mean(0).cpu()
 
     def _scorer(self, model: nn.Module, supports: Tensor | None) -> Callable[[Tensor], Tensor]:
         if isinstance(model, SSG2):
             assert supports is not None
             encoded = model.encode_supports(supports.to(self.device))
-            return Replayed(lambda chips: model.predict_tasks(chips, encoded))
+            return lambda chips: model.predict_tasks(chips, encoded)
         if isinstance(model, PTAUNet):
-            return Replayed(model.predict_tasks)
+            return model.predict_tasks
         return lambda chips: model(chips).softmax(1)[:, None]
+
+
+@torch.no_grad()
+def _mean_scores(
+    scorers: Sequence[Callable[[Tensor], Tensor]], tasks: int, chips: Tensor
+) -> Tensor:
+    return torch.stack([scorer(chips)[:, :tasks] for scorer in scorers]).float().mean(0)
 
 
 def _batch(model: nn.Module, view: View, supports: Tensor | None, device: torch.device) -> int:

@@ -24,7 +24,9 @@ RASTERS = {
     ".vrt",
 }
 VECTORS = {".geojson", ".json"}
-_SIDECARS = {".xml", ".ovr", ".msk", ".prj", ".rpb", ".wld", ".tfw", ".jgw", ".pgw", ".j2w"}
+_SIDECARS = {".xml", ".aux", ".ovr", ".rrd", ".ige", ".msk", ".prj", ".rpb", ".wld"}
+# World files, such as .tfw and .tifw.
+_SIDECARS |= {f"{start}w" for suffix in RASTERS for start in (suffix[:2] + suffix[-1], suffix)}
 _MASK_WORDS = {"mask", "masks", "label", "labels", "segmentation", "seg", "gt", "noboundary"}
 # Words that say what a file holds, not which scene it shows. Most are Potsdam's.
 _ROLE_WORDS = _MASK_WORDS | {"image", "img", "sat", "top", "rgb", "rgbir", "irrg"}

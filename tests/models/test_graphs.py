@@ -25,16 +25,27 @@ def test_without_a_gpu_every_call_runs():
     assert function.count == 4
 
 
+def test_only_our_own_code_is_recorded():
+    class Theirs(torch.nn.Identity):
+        pass
+
+    ours, changed, hooked = (small.network(ssg2.PTAUNet) for _ in range(3))
+    changed.head.merge = Theirs()
+    hooked.head.register_forward_hook(print)
+    assert graphs.is_recordable(ours)
+    assert not any(map(graphs.is_recordable, [changed, hooked, ours.head]))
+
+
 @pytest.mark.gpu
 def test_repeated_shapes_are_replayed_and_results_stay(device, monkeypatch):
     replayed = graphs.Replayed(function := counted(torch.neg))
-    inputs = [torch.randn(size, device=device) for size in (3, 3, 3, 5, 5, 3)]
+    inputs = [torch.randn(size, device=device) for size in (3, 3, 3, 2, 2, 3, 5, 5, 5)]
     results = [replayed(x) for x in inputs]
-    assert all(map(torch.equal, results, map(torch.neg, inputs))) and function.count == 4
+    assert all(map(torch.equal, results, map(torch.neg, inputs))) and function.count == 6
     replayed.forget()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
     assert all(torch.equal(replayed(inputs[0]), results[0]) for _ in range(3))
-    assert function.count == 7
+    assert function.count == 9
 
 
 @pytest.mark.gpu

@@ -310,10 +310,10 @@ def test_a_resumed_run_keeps_the_settings_that_its_file_leaves_out(tmp_path, dat
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_graphs_change_no_loss(tmp_path, data, monkeypatch, no_curves):
-    settings = data | SMALLEST | {"width": 16, "recipe": "muon", "steps": 8, "validate_every": 4}
-    train(tmp_path / "replayed", **settings, precision="float32")
+    settings = data | {"steps": 8, "validate_every": 4}
+    train(tmp_path / "replayed", **settings)
     monkeypatch.setattr("ssg2.graphs._has_room", lambda device: False)
-    train(tmp_path / "launched", **settings, precision="float32")
+    train(tmp_path / "launched", **settings)
     replayed, launched = (
         [row["loss"] for row in read_tensors(tmp_path / name / "resume.safetensors")[1]["history"]]
         for name in ("replayed", "launched")
