@@ -57,21 +57,26 @@ class Rows {
     });
   }
 
+  // Fills `rows`, and adds to their moments.
+  void measure(Range patches, Range elements, Matrix<T> rows, Moments* moments) const {
+    load_rows(patches, elements, rows);
+    for (int64_t row = 0; row < patches.count; ++row) {
+      V sum{}, sum_of_squares{};
+      for (int64_t i = 0; i < elements.count; i += kLanes<T>) {
+        const V x = load(rows[row] + i);
+        sum += x, sum_of_squares += x * x;
+      }
+      moments[row] += {sum_lanes(sum), sum_lanes(sum_of_squares)};
+    }
+  }
+
   // Packs the rows into the block that starts at `depth`, through a buffer for one batch of them,
   // and adds to their moments.
   void pack(Range patches, Range elements, Matrix<T> buffer, const Packed<T>& packed, int64_t depth,
             Moments* moments) const {
     for (int64_t first = 0; first < patches.count; first += kBatch) {
       const Range batch = patches.from(patches.first + first, kBatch);
-      load_rows(batch, elements, buffer);
-      for (int64_t row = 0; row < batch.count; ++row) {
-        V sum{}, sum_of_squares{};
-        for (int64_t i = 0; i < elements.count; i += kLanes<T>) {
-          const V x = load(buffer[row] + i);
-          sum += x, sum_of_squares += x * x;
-        }
-        moments[first + row] += {sum_lanes(sum), sum_lanes(sum_of_squares)};
-      }
+      measure(batch, elements, buffer, moments + first);
       packed.put_rows(buffer, {first, batch.count}, {depth, elements.count});
     }
   }

@@ -30,7 +30,7 @@ class StreamedForward {
   };
 
   Own own(Arena& arena) const {
-    return {Matrix<T>::take(arena, Rows<T>::kBatch, chunk_),
+    return {Matrix<T>::take(arena, 2 * Rows<T>::kBatch, chunk_),
             {p_.for_gram, p_.queries.count, chunk_, arena},
             {p_.for_gram, p_.keys.count, chunk_, arena}};
   }
@@ -59,10 +59,39 @@ class StreamedForward {
       std::fill_n(moments, patches_, Moments{});
       for (int64_t start = share.first; start < share.end(); start += chunk_) {
         const Range chunk = share.from(start, chunk_);
+        if (has_few_pairs()) {
+          multiply_rows(item, chunk, own.rows, moments, grams_.from(part * part_rows_, 0),
+                        start > share.first);
+          continue;
+        }
         item.q.pack(p_.queries, chunk, own.rows, own.q, 0, moments);
         item.k.pack(p_.keys, chunk, own.rows, own.k, 0, moments + p_.queries.count);
         own.k.times(own.q, p_.keys.count, p_.queries.count, chunk.count,
                     grams_.from(part * part_rows_, 0), start > share.first);
+      }
+    }
+  }
+
+  // They would leave most of a tile's lanes empty.
+  bool has_few_pairs() const {
+    return std::max(p_.queries.count, p_.keys.count) <= Rows<T>::kBatch &&
+           p_.queries.count * p_.keys.count <= kLanes<T> * kLanes<T> / 2;
+  }
+
+  // Dot products along the rows, which need no packing.
+  void multiply_rows(const Item<T>& item, Range chunk, Matrix<T> rows, Moments* moments,
+                     Matrix<T> gram, bool accumulate) const {
+    const Matrix<T> queries = rows, keys = rows.from(Rows<T>::kBatch, 0);
+    item.q.measure(p_.queries, chunk, queries, moments);
+    item.k.measure(p_.keys, chunk, keys, moments + p_.queries.count);
+    for (int64_t key = 0; key < p_.keys.count; ++key) {
+      if (!accumulate) std::fill_n(gram[key], gram.stride, T(0));
+      for (int64_t query = 0; query < p_.queries.count; ++query) {
+        Vec<T> sum{};
+        for (int64_t i = 0; i < chunk.count; i += kLanes<T>) {
+          sum += load(keys[key] + i) * load(queries[query] + i);
+        }
+        gram[key][query] += sum_lanes(sum);
       }
     }
   }

@@ -23,6 +23,8 @@ SCORES = {
     "streamed_whole_vectors": attention((3, 4, 64, 32), (1, 4, 2), weight=None),
     "streamed_odd_vectors": attention((1, 21, 8, 96), (1, 8, 6)),
     "streamed_long": attention((1, 3, 200_003), (3, 1), depth=2),
+    "streamed_few_pairs": similarity((2, 2, 1003), (None, 1), (2, 3, 1003)),
+    "streamed_most_few_pairs": attention((1, 11, 999), (None, 1), weight=None, shift=0.1),
     "tiled": attention((2, 5, 43, 49), (1, 15, 18), shift=0.1),
     "tiled_deep": attention((1, 401, 530), (1, None), (1, 401, 270)),
     "tiled_sensitive": attention((1, 130, 7, 10), (1, 7, 10), depth=3),
