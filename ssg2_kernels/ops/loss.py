@@ -16,7 +16,11 @@ from .operator import Operator
 
 
 class Loss(Operator):
-    """Each slice is one patch. Saved: three slopes for each slice, then how many slices count."""
+    """Each slice is one patch. Saved: three slopes for each slice, then how many slices count.
+
+    A walk numbers the slices in memory order. The saved ones are in index order, because autograd
+    may hand the inputs back with other strides.
+    """
 
     def reference(self, *arguments: Any) -> Tensor:
         pred, target, mask, axes, depth = arguments
@@ -43,15 +47,14 @@ class Loss(Operator):
     def record(self, backend: Backend, program: Program, results: Any, *arguments: Any) -> None:
         *tensors, axes, depth = arguments
         loss, saved = results
-        slopes, counted = saved[:-1].view(3, -1), saved[-1:]
-        sums = program.empty((4, slopes.shape[1]), loss.dtype).unbind()
-        total = program.empty((1,), loss.dtype)
-        grid, (pred, target, mask) = _sliced(tensors, axes)
-        backend.walk(program, Walk(Formula.LOSS_SUMS, grid, (pred, target), mask=mask, sums=sums))
+        grid, slopes, (pred, target, mask) = _in_memory_order(tensors, axes, saved)
+        sums, counted = program.empty((4, *slopes.shape[1:]), loss.dtype), saved[-1:]
+        total, flat = program.empty((1,), loss.dtype), sums.view(4, -1).unbind()
+        backend.walk(program, Walk(Formula.LOSS_SUMS, grid, (pred, target), mask=mask, sums=flat))
         terms = Walk(
             Formula.LOSS_TERMS,
-            Grid.reducing(sums[0].shape, [0]),
-            sums,
+            Grid.reducing(sums.shape[1:], range(pred.ndim)),
+            sums.unbind(),
             slopes.unbind(),
             sums=(total, counted),
             scalars=(2.0**depth, negligible(loss.dtype)),
@@ -63,21 +66,27 @@ class Loss(Operator):
         self, backend: Backend, program: Program, grad: Tensor, saved: Any, grads: Any, *rest: Any
     ) -> None:
         *tensors, axes, _ = rest
-        slopes, counted = saved[0][:-1].view(3, -1), saved[0][-1:]
-        grid, (pred, target, mask, *outputs) = _sliced([*tensors, *grads[:2]], axes)
-        coefficients = (*slopes, counted, grad[None])
+        tensors += grads[:2]
+        grid, slopes, (pred, target, mask, *outputs) = _in_memory_order(tensors, axes, saved[0])
+        if not slopes.is_contiguous():
+            scattered, slopes = slopes, program.empty((slopes.numel(),), slopes.dtype)
+            each_alone = Grid.reducing(scattered.shape, [])
+            backend.walk(program, Walk(Formula.SUM, each_alone, [scattered], sums=[slopes]))
+        coefficients = (*slopes.view(3, -1), saved[0][-1:], grad[None])
         backend.walk(
             program, Walk(Formula.LOSS_BACKWARD, grid, (pred, target), outputs, mask, coefficients)
         )
 
 
-def _sliced(tensors: Sequence[Any], reduced: Sequence[int]) -> tuple[Grid, list[Any]]:
-    """The tensors in the first one's memory order, as far as that keeps the slices' numbering."""
-    shape = tensors[0].shape
-    kept = iter(axis for axis in range(len(shape)) if axis not in reduced)
-    order = [axis if axis in reduced else next(kept) for axis in memory_order(tensors[0].stride())]
+def _in_memory_order(
+    tensors: Sequence[Any], reduced: Sequence[int], saved: Tensor
+) -> tuple[Grid, Tensor, list[Any]]:
+    """The slices, their saved slopes and the tensors, with the axes as the first tensor's lie."""
+    shape, order = tensors[0].shape, memory_order(tensors[0].stride())
+    grid = Grid.reducing(shape, reduced)
+    slopes = saved[:-1].view(3, *[axis.patches for axis in grid])
     permuted = [None if x is None else x.expand(shape).permute(order) for x in tensors]
-    return Grid.reducing(shape, reduced).permuted(order), permuted
+    return grid.permuted(order), slopes.permute(0, *[axis + 1 for axis in order]), permuted
 
 
 LOSS = Loss(

@@ -118,9 +118,11 @@ def test_checkpointing(reentrant, call, device):
     assert_identical({"out": out} | {name: x.grad for name, x in leaves.items()}, call.run())
 
 
-def test_saved_tensors_may_come_back_with_other_strides(device):
-    call = calls.attention(*calls.DEEP).to(device).laid_out(layouts.channels_last)
-    with torch.autograd.graph.saved_tensors_hooks(layouts.contiguous, lambda x: x):
+@pytest.mark.parametrize("later", [layouts.contiguous, layouts.reversed_axes])
+@each({"attention": calls.attention(*calls.DEEP), "loss": calls.loss((2, 5, 3, 4, 6))})
+def test_saved_tensors_may_come_back_with_other_strides(call, later, device):
+    call = call.to(device).laid_out(layouts.channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(later, lambda x: x):
         results = call.run()
     assert_accurate(call, results)
 
