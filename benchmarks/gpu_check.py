@@ -138,6 +138,8 @@ class Check:
             either = " or ".join(self.backends)
             yield "all", job("others", every, "tests/kernels", f"not ({either} or test_cpu)", 1)
             yield "cuda", job("models", every, "tests/models", either, 3)
+            if importlib.util.find_spec("rasterio"):
+                yield "all", job("commands", every, "tests/pipeline", "test", 2)
         yield "all", self.job("checks", "back ends", [sys.executable, "-m", "ssg2_kernels"])
 
     def sanitizer_jobs(self) -> Iterator[tuple[str, Job]]:
