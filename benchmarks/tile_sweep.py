@@ -32,15 +32,17 @@ def products(text: str) -> list[ProductTile]:
 
 
 KIB, MIB = 1 << 10, 1 << 20
-DEEP = products("128,128,64,4,3,32,0 128,128,64,4,3,32,1 128,256,64,8,4,16,0 128,256,64,8,4,16,1")
+DEEP = products("128,128,64,4,3 128,256,64,8,3 256,128,64,8,4,32 64,128,64,4,3")
+SHALLOW = products("64,64,64,4,3 64,128,32,4,3 128,128,64,4,3")
 NARROW = products("16,64,0,1,3 32,32,0,2,3 64,128,0,4,2")
 LARGE, SMALL = ["fusion", "hires", "sequence"], ["stage1", "stage3"]
 WALKS = ["fusion", "hires", "stage1", "d2s", "tconorm", "loss"]
 SWEEPS = [
-    Sweep("gram", DEEP, ["fusion", "sequence"]),
+    Sweep("gram", DEEP, LARGE),
     Sweep("gram_backward", DEEP, ["fusion"]),
     Sweep("project", DEEP, ["fusion", "sequence"]),
-    Sweep("direct", [()], ["hires", *SMALL]),
+    Sweep("small", SHALLOW, SMALL),
+    Sweep("project_shallow", SHALLOW, ["hires", *SMALL]),
     Sweep("narrow", NARROW, ["shallow"]),
     Sweep("walk_bytes", [2 * KIB, 8 * KIB], WALKS),
     Sweep("walk_warps", [4], WALKS),

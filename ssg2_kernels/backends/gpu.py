@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import tiles
 from .program import Frame, Program
-from .stages import Backend, Pair, Side, Walk
+from .stages import Backend, Side, Walk
 from .tiles import Tiles
 
 ALL = slice(0, None)
@@ -189,25 +189,6 @@ class GpuKernels(Backend):
     @abstractmethod
     def project(self, program: Program, projection: Projection, encoding: Encoding) -> None:
         """Fills a strip's part of the gradient."""
-
-    def is_direct(self, program: Program, pair: Pair) -> bool:
-        """Whether the patches are few enough for the next two, which are optional."""
-        return False
-
-    def direct_gram(self, program: Program, panel: Panel, encoding: Encoding, gram: Tensor) -> None:
-        """Fills `gram` and the statistics of a whole, merged panel, storing no rows."""
-        raise NotImplementedError
-
-    def project_direct(
-        self,
-        program: Program,
-        panel: Panel,
-        encoding: Encoding,
-        slopes: Slopes,
-        grads: Sequence[Tensor],
-    ) -> None:
-        """Fills the gradients of such a panel's keys and queries."""
-        raise NotImplementedError
 
     def is_narrow(self, program: Program, side: Side) -> bool:
         """Whether the side's rows are short enough for `project_narrow`, which is optional."""

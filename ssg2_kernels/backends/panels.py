@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,8 +35,10 @@ class GpuBackend(GpuKernels):
     def walk(self, program: Program, walk: Walk) -> None:
         for piece in without_odd_end(walk.merged()):
             together, segments = self.cut(program, piece.grid, piece.inputs[0], bool(piece.sums))
-            with self.in_parts(program, piece.sums, segments) as parts:
+            with program.scope():
+                parts = _parts_for(program, piece.sums, segments)
                 self.launch_walk(program, replace(piece, sums=parts), together, segments)
+                self._add_up(program, parts, piece.sums)
 
     def scores(
         self,
@@ -47,14 +48,8 @@ class GpuBackend(GpuKernels):
         out: Tensor,
         spare: Tensor | None,
     ) -> None:
-        k_rows = q_rows = None
-        if pair.gram is not None and self.is_direct(program, pair):
-            merged, _ = _both_merged(_whole_panel(pair, reduction, None, None, None), None, None)
-            self.direct_gram(program, merged, _encoding(pair), pair.gram)
-        else:
-            k_rows, q_rows = _rows_for(program, pair.k, spare), _rows_for(program, pair.q, None)
-            packings = Packing(pair.q, q_rows, True), Packing(pair.k, k_rows, True)
-            self._pack(program, pair, packings)
+        k_rows, q_rows = _rows_for(program, pair.k, spare), _rows_for(program, pair.q, None)
+        self._pack(program, pair, [Packing(pair.q, q_rows, True), Packing(pair.k, k_rows, True)])
         whole = _whole_panel(pair, reduction, k_rows, q_rows, None)
         with program.scope():
             self.compare(program, whole, pair.gram, reduction.bias if reduction else None, out)
@@ -78,11 +73,9 @@ class GpuBackend(GpuKernels):
 
         # In one sweep an item's key rows are last read before its key gradient is written.
         k_rows = q_rows = None
-        both = grad_q is not None and grad_k is not None
-        direct = both and not recompute and self.is_direct(program, pair)
-        if recompute or (grad_q is not None and not direct):
+        if recompute or grad_q is not None:
             k_rows = _rows_for(program, pair.k, grad_k if one_sweep else None)
-        if recompute or (grad_k is not None and not direct):
+        if recompute or grad_k is not None:
             q_rows = _rows_for(program, pair.q, None)
         sides = (pair.q, q_rows), (pair.k, k_rows)
         self._pack(
@@ -110,10 +103,11 @@ class GpuBackend(GpuKernels):
         cuts = list(blocks(batch, queries, keys * dtype.itemsize if recompute else 0, budget))
         groups = {start: row for row, start in enumerate(sorted({cut[0].start for cut in cuts}))}
         weights = [] if grad_weight is None else [grad_weight]
-        with self.in_parts(program, weights, len(groups)) as parts:
-            for items, some in cuts:
-                weight_part = parts[0][groups[items.start], some] if parts else None
-                sweep.run(items, ALL, some, grad_q, grad_k, weight_part)
+        parts = _parts_for(program, weights, len(groups))
+        for items, some in cuts:
+            weight_part = parts[0][groups[items.start], some] if parts else None
+            sweep.run(items, ALL, some, grad_q, grad_k, weight_part)
+        self._add_up(program, parts, weights)
 
     def fill_boost(
         self, program: Program, whole: Panel, grad_out: Tensor, factor: float, boost: Tensor
@@ -136,15 +130,16 @@ class GpuBackend(GpuKernels):
         grad_weight: Tensor | None,
     ) -> None:
         weights = [] if grad_weight is None else [grad_weight]
-        with self.in_parts(program, weights, whole.shape[0]) as parts:
-            for own, other, grad, grad_factors in (
-                (whole.keys, whole.queries, grad_k, None),
-                (whole.queries, whole.keys, grad_q, parts[0] if parts else None),
-            ):
-                if grad is not None or grad_factors is not None:
-                    own, grad = _merged(own, grad)
-                    panel = whole._replace(keys=own, queries=other)
-                    self.project_narrow(program, panel, encoding, boost, grad, grad_factors)
+        parts = _parts_for(program, weights, whole.shape[0])
+        for own, other, grad, grad_factors in (
+            (whole.keys, whole.queries, grad_k, None),
+            (whole.queries, whole.keys, grad_q, parts[0] if parts else None),
+        ):
+            if grad is not None or grad_factors is not None:
+                own, grad = _merged(own, grad)
+                panel = whole._replace(keys=own, queries=other)
+                self.project_narrow(program, panel, encoding, boost, grad, grad_factors)
+        self._add_up(program, parts, weights)
 
     def _pack(self, program: Program, pair: Pair, packings: Sequence[Packing]) -> None:
         if not packings:
@@ -155,34 +150,33 @@ class GpuBackend(GpuKernels):
             merged.append(Packing(side._replace(tensor=tensor, grid=grid), rows, measure))
         last = merged[-1]
         together, segments = self.cut(program, last.side.grid, last.side.tensor, last.measure)
-        totals = [x for side, _, measure in merged if measure for x in side.statistics]
-        with self.in_parts(program, totals, segments) as parts:
-            for index, (squares, lifts) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
-                side, rows, _ = merged[index]
-                merged[index] = Packing(side._replace(squares=squares, lifts=lifts), rows, True)
+        with program.scope():
+            pending = []
+            for index, (side, rows, measure) in enumerate(merged):
+                if measure:
+                    totals = [side.squares.view(-1), side.lifts.view(-1)]
+                    squares, lifts = parts = _parts_for(program, totals, segments)
+                    merged[index] = Packing(side._replace(squares=squares, lifts=lifts), rows, True)
+                    pending.append((parts, totals))
             self.launch_pack(program, merged, _encoding(pair), together, segments)
+            for parts, totals in pending:
+                self._add_up(program, parts, totals)
 
     def cut(self, program: Program, grid: Grid, x: Tensor, summed: bool) -> tuple[int, int]:
         processors = self.chip(program.device).processors
         return cut_pass(grid, x, summed, self.tiles(program, x.dtype), processors)
 
-    @contextlib.contextmanager
-    def in_parts(
-        self, program: Program, totals: Sequence[Tensor], count: int
-    ) -> Iterator[list[Tensor]]:
-        """Gives each total's parts, as [count, length] with shared strides, then adds them up."""
-        with program.scope():
-            if count == 1 or not totals:
-                yield [total[None] for total in totals]
-                return
-            sizes = list(map(len, totals))
-            all_parts = program.empty((count, sum(sizes)), totals[0].dtype)
-            yield (parts := list(all_parts.split(sizes, 1)))
-            joined = totals[0].as_strided((sum(sizes),), (1,))
-            if list(map(program.locate, joined.split(sizes))) == list(map(program.locate, totals)):
-                parts, totals = [all_parts], [joined]
-            for part, total in zip(parts, totals, strict=True):
-                self.walk(program, Walk.summing(part, total))
+    def _add_up(self, program: Program, parts: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
+        """Completes the sums that `_parts_for` made room for."""
+        if not parts or len(parts[0]) == 1:
+            return
+        (segments, patches), first = parts[0].shape, totals[0]
+        joined = first.as_strided((len(totals), patches), (patches, 1))
+        if list(map(program.locate, joined)) == list(map(program.locate, totals)):
+            parts = [parts[0].as_strided((segments, joined.numel()), parts[0].stride())]
+            totals = [joined.view(-1)]
+        for part, total in zip(parts, totals, strict=True):
+            self.walk(program, Walk.summing(part, total))
 
 
 class _Sweep:
@@ -241,10 +235,7 @@ class _Sweep:
                 backend.launch_slopes(program, panel, self.gram, upstream, slopes)
             if slopes.weight_sums is not None and grad_weight is not None:
                 backend.walk(program, Walk.summing(slopes.weight_sums.flatten(0, 1), grad_weight))
-            if pulls is not None and panel.keys.rows is None and panel.queries.rows is None:
-                merged, grads = _both_merged(panel, grad_k, grad_q)
-                backend.project_direct(program, merged, self.encoding, slopes, grads)
-            elif pulls is not None:
+            if pulls is not None:
                 pulls = pulls[..., :queries]
                 self._project(panel.queries, pulls.mT, panel.keys, slopes.query_sums, grad_q)
                 self._project(panel.keys, pulls, panel.queries, slopes.key_sums, grad_k)
@@ -266,13 +257,6 @@ class _Sweep:
 def _merged(strip: Strip, grad: Tensor | None) -> tuple[Strip, Any]:
     grid, (tensor, grad) = merge_axes(strip.side.grid, [strip.side.tensor, grad])
     return strip._replace(side=strip.side._replace(tensor=tensor, grid=grid)), grad
-
-
-def _both_merged(
-    panel: Panel, grad_k: Tensor | None, grad_q: Tensor | None
-) -> tuple[Panel, Sequence[Any]]:
-    (keys, grad_k), (queries, grad_q) = _merged(panel.keys, grad_k), _merged(panel.queries, grad_q)
-    return panel._replace(keys=keys, queries=queries), (grad_k, grad_q)
 
 
 def _encoding(pair: Pair) -> Encoding:
@@ -310,6 +294,14 @@ def _rows_for(program: Program, side: Side, spare: Tensor | None) -> Tensor:
         if apart and side.patches * width <= item:
             return spare.as_strided((batch, side.patches, width), (item, width, 1))
     return program.empty((batch, side.patches, width), side.tensor.dtype)
+
+
+def _parts_for(program: Program, totals: Sequence[Tensor], segments: int) -> list[Tensor]:
+    """For each total, its partial sums as [segments, patches]. All share their strides."""
+    if segments == 1 or not totals:
+        return [total[None] for total in totals]
+    shape = (segments, len(totals), len(totals[0]))
+    return list(program.empty(shape, totals[0].dtype).unbind(1))
 
 
 def _fill_boost(

@@ -138,10 +138,6 @@ class Side(NamedTuple):
         """The number of patches in one item of the batch."""
         return self.squares.shape[1]
 
-    @property
-    def statistics(self) -> tuple[Tensor, Tensor]:
-        return self.squares.view(-1), self.lifts.view(-1)
-
 
 @dataclass(frozen=True)
 class Pair:

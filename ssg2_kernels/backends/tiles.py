@@ -13,8 +13,7 @@ from torch import Tensor
 class ProductTile(NamedTuple):
     """A Triton matrix product's tile, warps and pipeline stages.
 
-    A thread takes `piece` entries through the epilogue at a time. With `bulk`, the copy engine
-    brings the operands. `registers` caps a thread's.
+    A thread takes `piece` entries through the epilogue at a time.
     """
 
     rows: int
@@ -23,20 +22,6 @@ class ProductTile(NamedTuple):
     warps: int
     stages: int
     piece: int = 16
-    bulk: bool = False
-    registers: int = 0
-
-    @property
-    def resident(self) -> int:
-        """The blocks whose registers a multiprocessor is sure to hold."""
-        return max(2048 // (self.warps * (self.registers or 256)), 1)
-
-
-class DirectTiles(NamedTuple):
-    """For products that read the tensors themselves. `gradients` holds all of an item's pulls."""
-
-    gram: ProductTile
-    gradients: ProductTile
 
 
 _MODEST, _MODEST_NARROW = ProductTile(64, 64, 32, 4, 2), ProductTile(64, 32, 0, 4, 2)
@@ -64,8 +49,6 @@ class Tiles:
     # Rows of at most this many bytes are `narrow`: that tile holds them whole, as its depth.
     narrow_bytes: int = 256
     narrow: ProductTile = _MODEST_NARROW
-    # The first of these that holds both sides' patches serves a call whose Gram matrix is kept.
-    direct: tuple[DirectTiles, ...] = ()
 
     def pulls_budget(self, keys: Tensor) -> int:
         return min(max(self.pulls_bytes, 3 * keys.nbytes), 8 * self.pulls_bytes)
@@ -102,12 +85,6 @@ _TABLE: dict[tuple[Hashable, int], Tiles] = {
         project=ProductTile(128, 256, 64, 8, 4),
         project_shallow=ProductTile(128, 64, 32, 4, 4),
         narrow=ProductTile(32, 64, 0, 2, 3),
-        direct=(
-            DirectTiles(ProductTile(16, 16, 128, 4, 3), ProductTile(16, 16, 128, 4, 3)),
-            DirectTiles(ProductTile(64, 64, 64, 4, 3), ProductTile(64, 64, 32, 4, 3)),
-            DirectTiles(ProductTile(128, 128, 32, 8, 3), ProductTile(128, 128, 32, 8, 3)),
-            DirectTiles(ProductTile(256, 128, 32, 16, 3), ProductTile(256, 256, 32, 16, 2)),
-        ),
     ),
 }
 

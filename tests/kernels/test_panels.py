@@ -46,43 +46,6 @@ def test_work_that_is_split(call, budgets, dtype, device):
     assert_accurate(call, results)
 
 
-FEW = {
-    "shifted": calls.attention(*DEEP, shift=0.1),
-    "ragged": calls.attention((2, 5, 21, 23), (2, 2, 3), shift=0.1),
-    "columns": calls.attention((2, 8, 32, 8), (1, 1, 8)),
-    "sequence": calls.attention((2, 8, 3, 8, 8), (1, None, 1, 1), (2, 8, 17, 8, 8), weight=None),
-    "similarity": calls.similarity(*DEEP),
-}
-
-
-def kernel_names(call):
-    steps = [step for program, _ in replays(call.run) for step in program.steps]
-    return {step.function.__name__ for step in steps if hasattr(step, "function")}
-
-
-@pytest.mark.sanitize
-@each(FEW)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-def test_few_patches_store_no_rows(call, dtype, backend, device):
-    if backend != "triton":
-        pytest.skip("only Triton has these kernels")
-    call = call.to(device, dtype)
-    with tiles.override(direct=tiles.choose(90, 2).direct):
-        names = kernel_names(call)
-        assert_accurate(call)
-    assert {"direct_gram", "direct_gradients"} <= names and "pack" not in names
-
-
-@pytest.mark.hardware
-@pytest.mark.parametrize("layout", [layouts.contiguous, layouts.channels_last])
-@pytest.mark.parametrize(
-    "geometry", [((2, 96, 64, 64), (8, 4, 4)), ((2, 96, 62, 61), (15, 4, 4))], ids=["128", "240"]
-)
-def test_the_most_patches_that_store_no_rows(geometry, layout, device):
-    call = calls.attention(*geometry, shift=0.1)
-    assert_accurate(call.to(device, torch.bfloat16).laid_out(layout))
-
-
 @every_type
 def test_recomputing_as_for_long_patches(dtype, device):
     with tiles.override(narrow_bytes=0):

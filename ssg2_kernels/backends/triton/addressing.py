@@ -79,28 +79,19 @@ def corners(patch: tl.tensor, geometry: tl.tuple, across: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def locate(
-    corner: tl.tuple,
-    present: tl.tensor,
-    element: tl.tensor,
-    geometry: tl.tuple,
-    vectors: tl.tensor,
-    vector: tl.constexpr,
-    ragged: tl.constexpr,
-) -> tl.tuple:
-    """The elements' places, which lie in the tensor, and which in a patch, overhang included.
+def places(element: tl.tensor, geometry: tl.tuple, vector: tl.constexpr) -> tl.tuple:
+    """Where each element's vector lies in its patch along each axis, and its lane."""
+    return _unravel(element // vector, integers(geometry[2])), element % vector
 
-    A place is where the element's vector lies in its patch along each axis, and its lane.
-    """
+
+@triton.jit
+def inside(corner: tl.tuple, place: tl.tuple, geometry: tl.tuple, within: tl.tensor) -> tl.tensor:
+    """Narrows the mask `within` to the positions that do not overhang."""
     sizes, lengths = integers(geometry[0]), integers(geometry[2])
-    position = _unravel(element // vector, lengths)
-    counted = present[:, None] & (element // vector < vectors)[None, :]
-    within = counted
-    if ragged:
-        for axis in tl.static_range(len(sizes)):
-            extent = tl.maximum(tl.minimum(sizes[axis] - corner[0][axis], lengths[axis]), 0)
-            within = within & (position[axis][None, :] < extent.to(tl.uint32)[:, None])
-    return (position, element % vector), within, counted
+    for axis in tl.static_range(len(sizes)):
+        extent = tl.maximum(tl.minimum(sizes[axis] - corner[0][axis], lengths[axis]), 0)
+        within = within & (place[0][axis][None, :] < extent.to(tl.uint32)[:, None])
+    return within
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from ..gpu import PADDING, Encoding, Panel, Strip
 from ..program import ACCESS_BYTES, ceil_div
 from ..tiles import ProductTile
 from .addressing import Addressing
-from .launch import Blocks
 
 
 def allows_tf32() -> bool:
@@ -24,11 +22,6 @@ def allows_tf32() -> bool:
 
 def item_stride(rows: Tensor | None) -> int:
     return 0 if rows is None else rows.stride(0) * rows.itemsize // ACCESS_BYTES
-
-
-def is_simple(named: dict[str, Any], dtype: torch.dtype) -> bool:
-    """Masks and short accesses take registers, which only smaller tiles have to spare."""
-    return not named["ragged"] and named["vector"] * dtype.itemsize == ACCESS_BYTES
 
 
 def of_panel(panel: Panel) -> dict[str, Any]:
@@ -55,37 +48,6 @@ def of_panel(panel: Panel) -> dict[str, Any]:
     }
 
 
-def of_product(panel: Panel, tile: ProductTile) -> dict[str, Any]:
-    blocks = None, None
-    if tile.bulk:
-        sides = (panel.keys.rows, tile.rows), (panel.queries.rows, tile.columns)
-        blocks = tuple(Blocks(rows, count, tile.depth) for rows, count in sides)
-    return (
-        of_panel(panel)
-        | of_tile(tile, panel.dtype)
-        | {"key_bulk": blocks[0], "query_bulk": blocks[1]}
-    )
-
-
-def of_direct(panel: Panel, encoding: Encoding, grads: Sequence[Tensor] = ()) -> dict[str, Any]:
-    """What the kernels in `direct.py` need to address a whole, merged panel."""
-    sides = panel.keys.side, panel.queries.side
-    items, *counts = panel.shape
-    sources, grids = tuple(side.tensor for side in sides), [side.grid for side in sides]
-    addressing = Addressing(panel.dtype.itemsize, *grids, whole=math.gcd(*counts))
-    return {
-        "sources": sources,
-        "grads": tuple(grads),
-        "geometries": tuple(map(addressing.geometry, grids)),
-        "counts": tuple(counts),
-        "items": items,
-        "vectors": grids[0].elements // addressing.vector,
-        **addressing.operands([*sources, *grads]),
-        **addressing.constants,
-        **of_encoding(encoding),
-    }
-
-
 def of_dots(dots: Tensor | None) -> dict[str, Any]:
     return {"dots": dots, "parts": 0 if dots is None else len(dots)}
 
@@ -104,8 +66,6 @@ def of_tile(tile: ProductTile, dtype: torch.dtype, result_columns: int = 0) -> d
         "depth": tile.depth,
         "warps": tile.warps,
         "stages": tile.stages,
-        "registers": tile.registers,
-        "pipelined": tile.stages,
         "halvings": min(pieces, columns // PADDING).bit_length() - 1,
         "precision": precision,
     }

@@ -13,13 +13,13 @@ from ...precision import compute_type
 from ..cuts import blocks
 from ..gpu import MAX_PARTS, PADDING, Encoding, GpuFrame, Packing, Panel, Projection, Slopes
 from ..panels import GpuBackend
-from ..program import Program, ceil_div, next_power_of_two, round_up
-from ..stages import Pair, Side, Walk
-from ..tiles import DirectTiles, ProductTile
-from . import arguments, direct, gradient, narrow, passes, scores
+from ..program import ACCESS_BYTES, Program, ceil_div, next_power_of_two, round_up
+from ..stages import Side, Walk
+from ..tiles import ProductTile
+from . import arguments, gradient, narrow, passes, scores
 from .addressing import Addressing
 from .boost import boost as boost_kernel
-from .launch import Blocks, Launch
+from .launch import Launch
 
 # The tiles of an epilogue that reads its dot products from memory.
 _COMPARE_STORED = ProductTile(1, 256, 0, 2, 1)
@@ -89,7 +89,7 @@ class TritonBackend(GpuBackend):
             passes.pack,
             end,
             sources=sources,
-            targets=tuple(packing.rows for packing in packings),
+            rows=tuple(packing.rows for packing in packings),
             squares=tuple(side.squares for side in sides),
             lifts=tuple(side.lifts for side in sides),
             measure=packings[0].measure,
@@ -121,11 +121,7 @@ class TritonBackend(GpuBackend):
     def _compare(
         self, program: Program, panel: Panel, gram: Tensor | None, bias: Tensor | None, out: Tensor
     ) -> None:
-        if panel.keys.rows is None:
-            assert gram is not None
-            dots, gram = gram[None], None
-        else:
-            dots = self._split_dots(program, panel)
+        dots = self._split_dots(program, panel)
         tile = self._gram_tile(program, panel, "gram") if dots is None else _COMPARE_STORED
         columns = ceil_div(panel.shape[2], tile.columns)
         gates, matrix = (out, None) if out.ndim == 2 else (None, out)
@@ -139,8 +135,9 @@ class TritonBackend(GpuBackend):
             bias=bias,
             gates=gates,
             matrix=matrix,
+            **arguments.of_panel(panel),
             **arguments.of_dots(dots),
-            **arguments.of_product(panel, tile),
+            **arguments.of_tile(tile, panel.dtype),
         )
         if gates is not None and columns > 1:
             self.walk(program, Walk.summing(gates, out.view(-1)))
@@ -164,7 +161,8 @@ class TritonBackend(GpuBackend):
             _tile_count(panel, tile) * len(dots),
             dots=dots,
             part_16=part // PADDING,
-            **arguments.of_product(panel, tile),
+            **arguments.of_panel(panel),
+            **arguments.of_tile(tile, panel.dtype),
         )
         return dots
 
@@ -190,8 +188,9 @@ class TritonBackend(GpuBackend):
             upstream=upstream,
             upstream_strides=None if upstream is None else upstream.stride()[:2],
             **slopes._asdict(),
+            **arguments.of_panel(panel),
             **arguments.of_dots(dots),
-            **arguments.of_product(panel, tile),
+            **arguments.of_tile(tile, panel.dtype),
         )
 
     def project(self, program: Program, projection: Projection, encoding: Encoding) -> None:
@@ -200,26 +199,19 @@ class TritonBackend(GpuBackend):
         tiles = self.tiles(program, rows.dtype)
         deep = other_count >= _SHALLOW_TERMS and rows.shape[2] >= tiles.project.columns
         named = arguments.of_gradient(own, grad)
-        simple = arguments.is_simple(named, rows.dtype)
+        # Masks and short accesses take registers, which only smaller tiles have to spare.
+        simple = not named["ragged"] and named["vector"] * rows.itemsize == ACCESS_BYTES
         tile = tiles.project if deep and simple else tiles.project_shallow
         if not (deep or simple) or own_count < tile.rows or rows.shape[2] < tile.columns:
             tile = tiles.small
         if not simple:
             tile = tile._replace(piece=tile.piece // 2)
-        blocks = None, None
-        if tile.bulk:
-            left = Blocks(pulls, tile.rows, tile.depth)
-            if pulls.stride(2) != 1:
-                left = Blocks(pulls.mT, tile.depth, tile.rows)
-            blocks = left, Blocks(rows, tile.depth, tile.columns)
         Launch(
             program,
             gradient.project,
             items * ceil_div(own_count, tile.rows) * ceil_div(rows.shape[2], tile.columns),
             pulls=pulls,
-            others=rows,
-            pulls_bulk=blocks[0],
-            others_bulk=blocks[1],
+            rows=rows,
             sums=sums,
             boost=boost,
             first=own.first,
@@ -247,57 +239,6 @@ class TritonBackend(GpuBackend):
         counts = {"keys": batch * keys, "queries": batch * queries, "weights": queries}
         named = arguments.of_panel(whole) | counts
         Launch(program, boost_kernel, 1, 16, 1, target=boost, factor=factor, span=2048, **named)
-
-    def is_direct(self, program: Program, pair: Pair) -> bool:
-        return bool(self._direct_tiles(program, pair.k, pair.q))
-
-    def direct_gram(self, program: Program, panel: Panel, encoding: Encoding, gram: Tensor) -> None:
-        named = arguments.of_direct(panel, encoding)
-        tile = self._direct_tiles(program, panel.keys.side, panel.queries.side)[0].gram
-        # The partial products then take no more memory than the keys.
-        least = panel.shape[2] * gram.itemsize // panel.dtype.itemsize
-        stretches, named = self._stretches(program, panel, tile, least, named)
-        totals = gram.view(-1), *panel.queries.side.statistics, *panel.keys.side.statistics
-        with self.in_parts(program, totals, stretches) as parts:
-            dots, query_squares, query_lifts, key_squares, key_lifts = parts
-            named |= {"squares": (key_squares, query_squares), "lifts": (key_lifts, query_lifts)}
-            Launch(program, direct.direct_gram, dots=dots, part_stride=dots.stride(0), **named)
-
-    def project_direct(
-        self,
-        program: Program,
-        panel: Panel,
-        encoding: Encoding,
-        slopes: Slopes,
-        grads: Sequence[Tensor],
-    ) -> None:
-        named = arguments.of_direct(panel, encoding, grads) | slopes._asdict()
-        tile = self._direct_tiles(program, panel.keys.side, panel.queries.side)[0].gradients
-        _, named = self._stretches(program, panel, tile, 0, named)
-        sums = named["key_sums"], named["query_sums"]
-        parts = tuple(map(len, sums))
-        assert max(parts) <= MAX_PARTS
-        Launch(
-            program, direct.direct_gradients, sums=sums, parts=parts, most_parts=MAX_PARTS, **named
-        )
-
-    def _direct_tiles(self, program: Program, keys: Side, queries: Side) -> list[DirectTiles]:
-        patches = max(keys.patches, queries.patches)
-        choices = self.tiles(program, keys.tensor.dtype).direct
-        return [tiles for tiles in choices if patches <= tiles.gradients.rows]
-
-    def _stretches(
-        self, program: Program, panel: Panel, tile: ProductTile, least: int, named: dict[str, Any]
-    ) -> tuple[int, dict[str, Any]]:
-        """How many stretches of `least` elements or more fill the chip once, and the arguments."""
-        if not arguments.is_simple(named, panel.dtype):
-            tile = tile._replace(depth=max(tile.depth // 2, PADDING))
-        room = self.chip(program.device).processors * tile.resident // _tile_count(panel, tile)
-        elements = panel.keys.side.grid.elements
-        steps = ceil_div(max(ceil_div(elements, max(room, 1)), min(least, elements)), tile.depth)
-        count = ceil_div(elements, steps * tile.depth)
-        cut = {"blocks": _tile_count(panel, tile) * count, "steps": steps}
-        return count, named | arguments.of_tile(tile, panel.dtype) | cut
 
     def is_narrow(self, program: Program, side: Side) -> bool:
         row_bytes = round_up(side.grid.elements, PADDING) * side.tensor.itemsize

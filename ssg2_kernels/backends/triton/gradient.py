@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from . import addressing, formulas, rows, tiling
+from . import addressing, formulas, tiling
 from .launch import kernel
 
 # The pieces whose inputs are on their way while an earlier one is worked on.
@@ -13,7 +13,8 @@ _AHEAD = tl.constexpr(2)
 @triton.jit
 def unpack(
     product: tl.tensor,
-    sums: tl.tuple,
+    own_sum: tl.tensor,
+    growth_sum: tl.tensor,
     boost: tl.tensor,
     source: tl.tensor,
     grad: tl.tensor,
@@ -29,6 +30,7 @@ def unpack(
     centre: tl.tensor,
     activate: tl.constexpr,
     adjusted: tl.constexpr,
+    centred: tl.constexpr,
     aligned: tl.constexpr,
     ragged: tl.constexpr,
     vector: tl.constexpr,
@@ -45,25 +47,36 @@ def unpack(
     for i in tl.static_range(len(piece) + _AHEAD):
         if i < len(piece):
             element = first_element + tl.arange(i * span, (i + 1) * span)
-            place, within, _ = addressing.locate(
-                corner, present, element, geometry, vectors, vector, ragged
-            )
+            place = addressing.places(element, geometry, vector)
+            within = present[:, None] & (element // vector < vectors)[None, :]
+            if ragged:
+                within = addressing.inside(corner, place, geometry, within)
             x = addressing.pointers(source, strides[0], corner, place, vector, across, aligned & 1)
             loaded = loaded + ((tl.load(x, within), place, within),)
         if i >= _AHEAD:
             values, where, mask = loaded[i - _AHEAD]
             row, slope = formulas.encode(values, gain, offset, activate, adjusted)
-            result = rows.gradient(piece[i - _AHEAD], row, slope, sums, centre, boost)
+            grad_row = piece[i - _AHEAD] + own_sum[:, None] * row
+            if centred:
+                grad_row += formulas.constant(centre, grad_row) * growth_sum[:, None]
+            if boost is not None:
+                grad_row *= 1.0 / tl.load(boost)
             out = addressing.pointers(grad, strides[1], corner, where, vector, across, aligned >> 1)
-            tl.store(out, result.to(grad.dtype.element_ty), mask)
+            tl.store(out, (grad_row * slope).to(grad.dtype.element_ty), mask)
 
 
-@kernel("pulls", "others", "source", "grad")
+@triton.jit
+def _total(
+    sums: tl.tensor, present: tl.tensor, parts: tl.tensor, stride: tl.tensor, most: tl.constexpr
+) -> tl.tensor:
+    part = tl.arange(0, most)[:, None]
+    return tl.sum(tl.load(sums[None, :] + part * stride, present[None, :] & (part < parts), 0), 0)
+
+
+@kernel("pulls", "rows", "source", "grad")
 def project(
     pulls: tl.tensor,
-    others: tl.tensor,
-    pulls_bulk: tl.tensor,
-    others_bulk: tl.tensor,
+    rows: tl.tensor,
     sums: tl.tensor,
     boost: tl.tensor,
     source: tl.tensor,
@@ -111,30 +124,25 @@ def project(
         left_step, own_bound, other_bound = depth, own_count, other_padded
     length = width_16.to(tl.int64) * 16
     right = (
-        tiling.item_rows(others, item, rows_item_stride)
-        + along[:, None] * length
-        + element[None, :]
+        tiling.item_rows(rows, item, rows_item_stride) + along[:, None] * length + element[None, :]
     )
-    product = tiling.accumulator(others, height, width)
+    product = tiling.accumulator(rows, height, width)
     for done in range(0, other_count, depth):
-        if pulls_bulk is None:
-            a = tl.load(left, (own < own_bound)[:, None] & (along < other_bound - done)[None, :], 0)
-            b = tl.load(
-                right, (along < other_count - done)[:, None] & (element < length)[None, :], 0
-            )
-        else:
-            if transposed:
-                a = tiling.block(pulls_bulk, item, done, down * height).trans()
-            else:
-                a = tiling.block(pulls_bulk, item, down * height, done)
-            b = tiling.block(others_bulk, item, done, column * width)
+        a = tl.load(left, (own < own_bound)[:, None] & (along < other_bound - done)[None, :], 0)
+        b = tl.load(right, (along < other_count - done)[:, None] & (element < length)[None, :], 0)
         product = tl.dot(a, b, product, input_precision=precision, out_dtype=product.dtype)
         left += left_step
         right += depth * length
 
-    totals = rows.own_sums(sums, parts, items, item, own, own_count, centred, most_parts)
+    kind_stride = items.to(tl.int64) * own_count
+    sums += item * own_count + own
+    own_sum = _total(sums, own < own_count, parts, (1 + centred) * kind_stride, most_parts)
+    growth_sum = own_sum
+    if centred:
+        growth_sum = _total(sums + kind_stride, own < own_count, parts, 2 * kind_stride, most_parts)
     unpack(
-        product, totals, boost, source, grad, strides, geometry,
+        product, own_sum, growth_sum, boost, source, grad, strides, geometry,
         first + item.to(tl.int32) * item_patches, own, own_count, column * width, vectors,
-        gain, offset, centre, activate, adjusted, aligned, ragged, vector, across, halvings,
+        gain, offset, centre, activate, adjusted, centred, aligned, ragged, vector, across,
+        halvings,
     )  # fmt: skip

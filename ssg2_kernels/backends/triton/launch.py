@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..gpu import GpuFrame
 from ..program import Program
@@ -57,31 +55,6 @@ def _spills_for_occupancy() -> bool:
     return target.backend == "cuda" and target.arch != 90
 
 
-class Blocks(NamedTuple):
-    """A planned [items, rows, columns] tensor that the copy engine reads in tiles of this size."""
-
-    tensor: Tensor
-    rows: int
-    columns: int
-
-    def described(self, base: Any) -> TensorDescriptor:
-        items, height, width = self.tensor.shape
-        # A lone item's stride may be any, and the engine takes only aligned ones.
-        row_stride = self.tensor.stride(1)
-        strides = [self.tensor.stride(0) if items > 1 else height * row_stride, row_stride, 1]
-        return TensorDescriptor(base, [items, height, width], strides, [1, self.rows, self.columns])
-
-
-class _Address(NamedTuple):
-    """All that a descriptor asks of its tensor."""
-
-    value: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.value
-
-
 class Launch:
     """A step that launches a kernel. It takes the arguments that it names from `named`.
 
@@ -97,15 +70,12 @@ class Launch:
         blocks: int,
         warps: int,
         stages: int,
-        registers: int = 0,
         **named: Any,
     ) -> None:
         self.function, self.grid = function, (blocks, 1, 1)
         self.options = {"num_warps": warps, "num_stages": stages}
         if _spills_for_occupancy():
             self.options["maxnreg"] = min(255, 2048 // warps)
-        if registers:
-            self.options["maxnreg"] = registers
         self.values = [_disguise(named[name]) for name in function.arg_names]
         self.program = program
         self.pointers = [
@@ -116,12 +86,7 @@ class Launch:
         self.pointer_tuples = [
             (index, [program.locate(x) for x in value])
             for index, value in enumerate(self.values)
-            if type(value) is tuple and any(isinstance(x, Tensor) for x in value)
-        ]
-        self.described = [
-            (index, value, *program.locate(value.tensor))
-            for index, value in enumerate(self.values)
-            if isinstance(value, Blocks)
+            if isinstance(value, tuple) and any(isinstance(x, Tensor) for x in value)
         ]
         self.launcher: Callable[..., None] | None = None
         self.handles: tuple[Any, ...] = ()
@@ -141,17 +106,11 @@ class Launch:
             values[index] = addresses[slot] + offset
         for index, places in self.pointer_tuples:
             values[index] = tuple([addresses[slot] + offset for slot, offset in places])
-        for index, blocks, slot, offset in self.described:
-            values[index] = blocks.described(
-                _Address(addresses[slot] + offset, blocks.tensor.dtype)
-            )
         self.launcher(*self.grid, frame.stream, *self.handles, *values)
 
     def _realise(self, value: Any, frame: GpuFrame) -> Any:
         if isinstance(value, Tensor):
             return self.program.realise(value)(frame)
-        if isinstance(value, Blocks):
-            return value.described(self._realise(value.tensor, frame))
         if type(value) is tuple:
             return tuple(self._realise(item, frame) for item in value)
         return value

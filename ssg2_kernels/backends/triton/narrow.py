@@ -138,7 +138,7 @@ def narrow_gradient(
         tl.store(weight_sums + item * key_sizes[0] + key, weight_sum, key < key_sizes[0])
     if grad is not None:
         gradient.unpack(
-            product, (own_sum, growth_sum)[: 1 + centred], boost, source, grad, strides, geometry,
+            product, own_sum, growth_sum, boost, source, grad, strides, geometry,
             item.to(tl.int32) * key_sizes[0], key, key_sizes[0], 0, vectors, gain, offset, centre,
-            activate, adjusted, aligned, ragged, vector, across, halvings,
+            activate, adjusted, centred, aligned, ragged, vector, across, halvings,
         )  # fmt: skip

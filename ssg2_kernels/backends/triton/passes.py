@@ -6,7 +6,7 @@ A block takes `group` patches, and `steps` tiles of `span` elements of each: one
 import triton
 import triton.language as tl
 
-from . import addressing, formulas, rows
+from . import addressing, formulas
 from .launch import integers, kernel
 
 
@@ -65,9 +65,10 @@ def walk(
 
     for step in range(steps):
         element = (segment * steps + step) * span + tl.arange(0, span)
-        place, within = addressing.locate(
-            corner, present, element, geometry, vectors, vector, ragged
-        )[:2]
+        place = addressing.places(element, geometry, vector)
+        within = present[:, None] & (element // vector < vectors)[None, :]
+        if ragged:
+            within = addressing.inside(corner, place, geometry, within)
         x = ()
         for i in tl.static_range(len(inputs)):
             source = addressing.pointers(
@@ -108,7 +109,7 @@ def walk(
 @kernel()
 def pack(
     sources: tl.tuple,
-    targets: tl.tuple,
+    rows: tl.tuple,
     squares: tl.tuple,
     lifts: tl.tuple,
     strides: tl.tuple,
@@ -145,18 +146,29 @@ def pack(
             start += (patch % item_patches).to(tl.int64) * width_16 * 16
             square_sums = formulas.widen(tl.zeros((group, span), stored))
             lift_sums = square_sums
+            taken = formulas.constant(centre, square_sums)
             for step in range(steps):
                 element = (segment * steps + step) * span + tl.arange(0, span)
-                row, _, lift = rows.read(
-                    sources[side], strides[side], geometries[side], corner, present, element,
-                    vectors, gain, offset, centre, activate, adjusted, aligned >> side & 1, ragged,
-                    vector, across,
-                )  # fmt: skip
+                place = addressing.places(element, geometries[side], vector)
+                counted = present[:, None] & (element // vector < vectors)[None, :]
+                within = counted
+                if ragged:
+                    within = addressing.inside(corner, place, geometries[side], within)
+                source = addressing.pointers(
+                    sources[side], strides[side], corner, place, vector, across, aligned >> side & 1
+                )
+                row = formulas.encode(tl.load(source, within, 0), gain, offset, activate, adjusted)[
+                    0
+                ]
+                if ragged:
+                    row = tl.where(within, row, -taken)
+                if ragged or adjusted:  # Otherwise what was not loaded is zero already.
+                    row = tl.where(counted, row, 0.0)
                 padded = present[:, None] & (element < width_16 * 16)[None, :]
-                tl.store(targets[side] + start[:, None] + element[None, :], row.to(stored), padded)
+                tl.store(rows[side] + start[:, None] + element[None, :], row.to(stored), padded)
                 square_sums += row * row
                 if centred:
-                    lift_sums += lift
+                    lift_sums += tl.where(counted, taken * (row + 0.5 * taken), 0.0)
             if measure:
                 index = segment.to(tl.int64) * sums_stride + patch
                 tl.store(squares[side] + index, tl.sum(square_sums, 1), present)

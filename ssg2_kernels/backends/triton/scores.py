@@ -2,8 +2,7 @@
 
 A strip's `sizes` are its patches, then the item strides of its rows, statistics and factors.
 `statistics` are the keys' and the queries' squares, then their lifts. `even` divides the number of
-queries, which allows wide accesses to a matrix. A `bulk` describes rows to the copy engine, or is
-None.
+queries, which allows wide accesses to a matrix.
 """
 
 import triton
@@ -17,38 +16,29 @@ from .launch import integers, kernel
 def _gram(
     keys: tl.tensor,
     queries: tl.tensor,
-    key_bulk: tl.tensor,
-    query_bulk: tl.tensor,
     key_sizes: tl.tuple,
     query_sizes: tl.tuple,
     item: tl.tensor,
-    first_key: tl.tensor,
-    first_query: tl.tensor,
+    key: tl.tensor,
+    query: tl.tensor,
     row_length: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    height: tl.constexpr,
-    width: tl.constexpr,
     depth: tl.constexpr,
     precision: tl.constexpr,
 ) -> tl.tensor:
     """The dot products of some keys and queries, over the elements from `start` to `stop`."""
-    key, query = first_key + tl.arange(0, height), first_query + tl.arange(0, width)
     along = tl.arange(0, depth)
     # Rows past the end repeat the last one, which saves a mask; the epilogue drops them.
     left = tiling.item_rows(keys, item, key_sizes[1]) + along[None, :]
     left += tl.minimum(key, key_sizes[0] - 1).to(tl.int64)[:, None] * row_length
     right = tiling.item_rows(queries, item, query_sizes[1]) + along[:, None]
     right += tl.minimum(query, query_sizes[0] - 1).to(tl.int64)[None, :] * row_length
-    total = tiling.accumulator(keys, height, width)
+    total = tiling.accumulator(keys, key.shape[0], query.shape[0])
     for done in range(start, stop, depth):
         done = tl.multiple_of(done, 16)
-        if key_bulk is None:
-            a = tl.load(left + done, along[None, :] < stop - done, 0)
-            b = tl.load(right + done, along[:, None] < stop - done, 0)
-        else:
-            a = tiling.block(key_bulk, item, first_key, done)
-            b = tiling.block(query_bulk, item, first_query, done).trans()
+        a = tl.load(left + done, along[None, :] < stop - done, 0)
+        b = tl.load(right + done, along[:, None] < stop - done, 0)
         total = tl.dot(a, b, total, input_precision=precision, out_dtype=total.dtype)
     return total
 
@@ -57,8 +47,6 @@ def _gram(
 def _dots(
     keys: tl.tensor,
     queries: tl.tensor,
-    key_bulk: tl.tensor,
-    query_bulk: tl.tensor,
     key_sizes: tl.tuple,
     query_sizes: tl.tuple,
     dots: tl.tensor,
@@ -67,22 +55,21 @@ def _dots(
     width_16: tl.tensor,
     item: tl.tensor,
     first_key: tl.tensor,
-    first_query: tl.tensor,
+    query: tl.tensor,
     even: tl.constexpr,
     height: tl.constexpr,
-    width: tl.constexpr,
     depth: tl.constexpr,
     precision: tl.constexpr,
 ) -> tl.tensor:
     """A tile's dot products: the sum of the partial `dots`, or without them from the rows."""
+    key = first_key + tl.arange(0, height)
     if dots is None:
         length = width_16 * 16
         total = _gram(
-            keys, queries, key_bulk, query_bulk, key_sizes, query_sizes, item, first_key,
-            first_query, length, 0, length, height, width, depth, precision,
+            keys, queries, key_sizes, query_sizes, item, key, query,
+            length, 0, length, depth, precision,
         )  # fmt: skip
     else:
-        key, query = first_key + tl.arange(0, height), first_query + tl.arange(0, width)
         key_count, query_count = key_sizes[0], query_sizes[0] // even * even
         present = (key < key_count)[:, None] & (query < query_count)[None, :]
         source = tiling.matrix_tile(dots, item * key_count + first_key, query_count, height, query)
@@ -132,8 +119,6 @@ def tile_tanimoto(
 def split_gram(
     keys: tl.tensor,
     queries: tl.tensor,
-    key_bulk: tl.tensor,
-    query_bulk: tl.tensor,
     key_sizes: tl.tuple,
     query_sizes: tl.tuple,
     dots: tl.tensor,
@@ -153,9 +138,9 @@ def split_gram(
     down, across, layer = tiling.tile(key_count, query_count, height, width)
     key, start = down * height + tl.arange(0, height), (layer // items).to(tl.int32) * part_16 * 16
     whole = _gram(
-        keys, queries, key_bulk, query_bulk, key_sizes, query_sizes, layer % items, down * height,
-        across * width, width_16 * 16, start, tl.minimum(start + part_16 * 16, width_16 * 16),
-        height, width, depth, precision,
+        keys, queries, key_sizes, query_sizes, layer % items, key,
+        across * width + tl.arange(0, width), width_16 * 16,
+        start, tl.minimum(start + part_16 * 16, width_16 * 16), depth, precision,
     )  # fmt: skip
     dot = tiling.pieces(whole, halvings)
     for i in tl.static_range(len(dot)):
@@ -169,8 +154,6 @@ def split_gram(
 def compare(
     keys: tl.tensor,
     queries: tl.tensor,
-    key_bulk: tl.tensor,
-    query_bulk: tl.tensor,
     key_sizes: tl.tuple,
     query_sizes: tl.tuple,
     statistics: tl.tuple,
@@ -200,8 +183,8 @@ def compare(
     down, across, item = tiling.tile(key_count, query_count, height, width)
     key, row = down * height + tl.arange(0, height), item * key_count + down * height
     whole = _dots(
-        keys, queries, key_bulk, query_bulk, key_sizes, query_sizes, dots, parts, items, width_16,
-        item, down * height, across * width, even, height, width, depth, precision,
+        keys, queries, key_sizes, query_sizes, dots, parts, items, width_16, item, down * height,
+        across * width + tl.arange(0, width), even, height, depth, precision,
     )  # fmt: skip
     dot = tiling.pieces(whole, halvings)
     weighted = tl.zeros((height,), whole.dtype)
@@ -230,8 +213,6 @@ def compare(
 def slopes(
     keys: tl.tensor,
     queries: tl.tensor,
-    key_bulk: tl.tensor,
-    query_bulk: tl.tensor,
     key_sizes: tl.tuple,
     query_sizes: tl.tuple,
     statistics: tl.tuple,
@@ -266,8 +247,8 @@ def slopes(
     down, across, item = tiling.tile(key_count, query_count, height, width)
     key, row = down * height + tl.arange(0, height), item * key_count + down * height
     whole = _dots(
-        keys, queries, key_bulk, query_bulk, key_sizes, query_sizes, dots, parts, items, width_16,
-        item, down * height, across * width, even, height, width, depth, precision,
+        keys, queries, key_sizes, query_sizes, dots, parts, items, width_16, item, down * height,
+        across * width + tl.arange(0, width), even, height, depth, precision,
     )  # fmt: skip
     dot = tiling.pieces(whole, halvings)
     grad_gates = factors(key_factors, key_sizes, item, key)[:, None]

@@ -54,10 +54,3 @@ def matrix_tile(
     """Pointers to some columns of `height` rows of a contiguous matrix."""
     within = tl.arange(0, height)[:, None] * row_length + column[None, :]
     return base + first_row * row_length + within
-
-
-@triton.jit
-def block(described: tl.tensor, item: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """A tile of an item's matrix, brought by the copy engine. Past the edges it is zero."""
-    loaded = described.load([item.to(tl.int32), row, column])
-    return loaded.reshape(loaded.shape[1], loaded.shape[2])
