@@ -143,7 +143,7 @@ def _batch(model: nn.Module, view: View, supports: Tensor | None, device: torch.
     """As many windows as keep the full-resolution features small."""
     width = model.design.width if isinstance(model, SSG2 | PTAUNet) else 64
     features = width * view.chip**2 * (1 if supports is None else supports.shape[2])
-    return min(max((1 << 22 if device.type == "cpu" else 1 << 27) // features, 1), 16)
+    return min(max((1 << 21 if device.type == "cpu" else 1 << 27) // features, 1), 16)
 
 
 def _axis(first: int, size: int, span: int, overlap: float) -> dict[int, np.ndarray]:
