@@ -22,7 +22,7 @@
 
 namespace ssg2 {
 
-constexpr int kAbiVersion = 1;
+constexpr int kAbiVersion = 2;
 constexpr int kMaxAxes = 5;
 constexpr int kMaxInputs = 4, kMaxOutputs = 3, kMaxCoefficients = 5, kMaxSums = 4, kMaxScalars = 4;
 

@@ -385,7 +385,7 @@ struct Packed {
     }
   }
 
- private:
+  // The strip that holds a lane, in the block that holds a step.
   V* strip(int64_t lane, int64_t step) const {
     return data + ((step ? step / block * strips : 0) + lane / kStrip) * stride;
   }

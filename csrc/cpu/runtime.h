@@ -18,7 +18,7 @@
 
 namespace ssg2 {
 
-// ssg2_kernels/backends/cpu.py mirrors these, Side and Scores. An Isa includes those before it.
+// ssg2_kernels/backends/cpu.py mirrors these types. An Isa includes those before it.
 enum Isa : int64_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16, kZen4 };
 enum Algorithm : int64_t { kStreamed, kTiled, kTiny };
 enum Method : int64_t { kPlain, kBFloat16Pairs, kWinograd };  // See product.h.
@@ -41,6 +41,12 @@ struct Scores {
   Ref workspace, spare;
   int64_t spare_bytes;  // For each item of the batch, one after another.
   double shift, centre, smooth, alpha, scale;
+};
+
+// See CpuBackend.convolve.
+struct Convolution {
+  int64_t threads, batch, inputs, height, width, outputs;
+  Ref x, taps, out, workspace;
 };
 
 constexpr int64_t kCacheLine = 64;

@@ -4,6 +4,7 @@
 // the target is in the variant's own namespace or always inlined.
 #pragma once
 
+#include "convolution.h"
 #include "scores.h"
 #include "walk.h"
 
@@ -18,7 +19,7 @@ SSG2_EXPORT const char* SSG2_NAME(SSG2_VARIANT, walk)(const Walk* walk, const Co
   return nullptr;
 }
 
-SSG2_EXPORT int64_t SSG2_NAME(SSG2_VARIANT, workspace_bytes)(const Scores* scores) {
+SSG2_EXPORT int64_t SSG2_NAME(SSG2_VARIANT, scores_bytes)(const Scores* scores) {
   int64_t bytes = 0;
   with_driver(*scores, [&](const auto& driver) { bytes = driver.workspace_bytes(); });
   return bytes;
@@ -27,6 +28,16 @@ SSG2_EXPORT int64_t SSG2_NAME(SSG2_VARIANT, workspace_bytes)(const Scores* score
 SSG2_EXPORT const char* SSG2_NAME(SSG2_VARIANT, scores)(const Scores* scores,
                                                         const Context* context) {
   with_driver(*scores, [&](const auto& driver) { driver.run(*context); });
+  return nullptr;
+}
+
+SSG2_EXPORT int64_t SSG2_NAME(SSG2_VARIANT, convolve_bytes)(const Convolution* convolution) {
+  return Convolver(*convolution).workspace_bytes();
+}
+
+SSG2_EXPORT const char* SSG2_NAME(SSG2_VARIANT, convolve)(const Convolution* convolution,
+                                                          const Context* context) {
+  Convolver(*convolution).run(*context);
   return nullptr;
 }
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ssg2_kernels.filtering import convolve
 from ssg2_kernels.layers import normalise
 from ssg2_kernels.precision import without_autocast
 
@@ -73,7 +74,7 @@ class ConvNorm(nn.Module):
         return Normalised(self.norm, raw, self.activation)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.conv2d(x, weight, padding=self.conv.padding, groups=self.conv.groups)
+        return convolve(x, weight, self.conv.groups)
 
 
 class Embedded(NamedTuple):

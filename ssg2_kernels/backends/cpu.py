@@ -63,6 +63,11 @@ _ScoresArgs = native.structure(
     spare_bytes=c_int64,
     **dict.fromkeys(["shift", "centre", "smooth", "alpha", "scale"], c_double),
 )
+_ConvolutionArgs = native.structure(
+    "Convolution",
+    **dict.fromkeys(["threads", "batch", "inputs", "height", "width", "outputs"], c_int64),
+    **dict.fromkeys(["x", "taps", "out", "workspace"], Ref),
+)
 
 _LOADING_PROCESS = os.getpid()
 
@@ -127,6 +132,15 @@ class CpuBackend(Backend):
             if parts is not None and grad_weight is not None:
                 self.walk(program, Walk.summing(parts, grad_weight))
 
+    def convolve(self, program: Program, x: Tensor, taps: Tensor, out: Tensor) -> None:
+        """Fills `out` with the convolution of `x` by contiguous [3, 3, inputs, outputs] `taps`.
+
+        Both images are float32 and channels-last, of one size, with whole vectors of channels.
+        """
+        refs = [ref(program, each) for each in (x, taps, out)]
+        arguments = _ConvolutionArgs(_threads(), *x.shape, out.shape[1], *refs)
+        self._add_with_workspace(program, "convolve", arguments)
+
     def _add_scores(
         self,
         program: Program,
@@ -164,12 +178,15 @@ class CpuBackend(Backend):
             alpha=pair.alpha,
             scale=scale,
         )
-        measure = getattr(self.library.functions, self._name("workspace_bytes"))
+        self._add_with_workspace(program, "scores", arguments)
+
+    def _add_with_workspace(self, program: Program, function: str, arguments: Any) -> None:
+        measure = getattr(self.library.functions, self._name(f"{function}_bytes"))
         measure.restype = c_int64
         with program.scope():
             workspace = program.empty([measure(ctypes.byref(arguments))], torch.uint8)
             arguments.workspace = ref(program, workspace)
-            self.library.add_step(program, self._name("scores"), arguments)
+            self.library.add_step(program, self._name(function), arguments)
 
     def _method(self, pair: Pair) -> _Method:
         dtype, elements = pair.q.tensor.dtype, pair.q.grid.elements

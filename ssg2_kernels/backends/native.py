@@ -18,7 +18,7 @@ from .program import Frame, Program
 from .stages import Walk
 
 LIBRARY_FOLDER = Path(__file__).parent
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 
 def structure(name: str, /, **fields: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ssg2_kernels as sk
-from ssg2_kernels import backends
+from ssg2_kernels import backends, filtering
 from ssg2_kernels.backends import cpu
 
 from . import calls, layouts
@@ -176,3 +176,39 @@ def test_outputs_that_are_written_past_the_caches(width):
 @pytest.mark.parametrize("sides", [(1, 3), (2, 4), (4, 4), (3, 7), (7, 7), (5, 103)], ids=str)
 def test_slices_that_end_anywhere_in_a_vector(sides, layout, isa):
     assert_accurate(calls.loss((3, 23, *sides), (3, 1, *sides)).laid_out(layout))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((1, 32, 64, 64), 48), ((3, 48, 37, 39), 32), ((2, 32, 1, 2049), 32), ((1, 400, 65, 66), 32)],
+    ids=["whole_tiles", "part_tiles", "one_row", "two_blocks_of_depth"],
+)
+def test_minimal_filtering_is_a_convolution(shape, outputs, threads, isa, monkeypatch):
+    torch.set_num_threads(threads)
+    noise = Noise()
+    x = layouts.channels_last(noise.normal(shape).float().relu())
+    weight = noise.normal((outputs, 2 * shape[1], 3, 3)).float()[:, shape[1] :]
+    exact = torch.conv2d(x.double(), weight.double(), padding=1)
+    monkeypatch.delattr(torch, "conv2d")
+    with torch.no_grad():
+        found = filtering.convolve(x, weight)
+    assert found.stride() == exact.stride() and (found - exact).norm() <= 3e-6 * exact.norm()
+
+
+def test_minimal_filtering_leaves_other_calls_to_pytorch():
+    x, weight = layouts.channels_last(torch.randn(1, 64, 64, 64)), torch.randn(32, 64, 3, 3)
+
+    def agrees(x=x, weight=weight, groups=1):
+        expected = torch.conv2d(x, weight, padding=weight.shape[-1] // 2, groups=groups)
+        found = filtering.convolve(x, weight, groups)
+        return torch.equal(found, expected) and found.requires_grad == expected.requires_grad
+
+    assert agrees(weight=weight.clone().requires_grad_())
+    with torch.no_grad():
+        assert agrees(x.contiguous()) and agrees(x[:, :40], weight[:, :40])
+        assert agrees(weight=weight[:, :32], groups=2) and agrees(weight=weight[..., :1, :1])
+        assert agrees(x.double(), weight.double())
+        for context in torch.autocast("cpu"), sk.use_backend("reference"):
+            with context:
+                assert agrees()

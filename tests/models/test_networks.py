@@ -170,3 +170,10 @@ def test_bad_inputs():
     for kind in (ssg2.PTAUNet, ssg2.PTAViT):
         with pytest.raises(ValueError, match="3 channels"):
             small.network(kind)(target[:, :1])
+
+
+def test_a_wide_network_predicts_the_same_by_minimal_filtering():
+    torch.manual_seed(0)
+    model, x = ssg2.PTAUNet(3, 2, 32, (1, 1, 1, 1), 64).eval(), torch.randn(2, 3, 64, 96)
+    with_gradients, filtered = model(x)[:, :2].detach(), model.predict(x)
+    assert 0 < error(filtered, with_gradients) < 1e-5
