@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .config import Config
-from .graphs import Replayed
 
 # A thinner matrix, such as a depthwise kernel or the logits' weights, is left to AdamW.
 LEAST_MATRIX_SIDE = 16
@@ -71,7 +70,6 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, weights: Sequence[Tensor], options: dict[str, Any]) -> None:
         super().__init__([{"params": weights}], options)
-        self._updates = Replayed(_updates)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -85,15 +83,14 @@ class Muon(torch.optim.Optimizer):
         grads, momenta = [x.grad for x in weights], [self.state[x]["momentum"] for x in weights]
         torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
         ahead = [x.flatten(1) for x in torch._foreach_lerp(grads, momenta, MOMENTUM)]
-        stacks = [torch.stack([*alike]) for _, alike in itertools.groupby(ahead, _sides)]
-        updates = self._updates(*stacks).split([x.numel() for x in weights])
-        shaped = [x.view_as(weight) for x, weight in zip(updates, weights, strict=True)]
+        updates = [
+            update
+            for sides, alike in itertools.groupby(ahead, _sides)
+            for update in 0.2 * max(sides) ** 0.5 * _orthogonal(torch.stack([*alike]))
+        ]
+        shaped = [x.reshape(weight.shape) for x, weight in zip(updates, weights, strict=True)]
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_sub_(weights, shaped, alpha=group["lr"])
-
-
-def _updates(*stacks: Tensor) -> Tensor:
-    return torch.cat([(0.2 * max(x.shape[1:]) ** 0.5 * _orthogonal(x)).flatten() for x in stacks])
 
 
 def _orthogonal(x: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Runs networks over a scene of any size, in overlapping windows that are blended."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from .config import Inference
 from .data.rasters import Box, Image, has_data
 from .data.view import View, starts
 from .errors import InputError
-from .graphs import Replayed, is_recordable
 from .loss import IGNORED
 from .models.networks import SSG2, PTAUNet
 from .processes import processes
@@ -66,9 +64,7 @@ class Segmenter:
         if boundaries and not isinstance(models[0], SSG2 | PTAUNet):
             raise InputError("only SSG2 and PTAUNet predict boundaries")
         self.batch = options.batch or _batch(models[0], view, supports, self.device)
-        scorers = [self._scorer(model.to(self.device), supports) for model in models]
-        mean = functools.partial(_mean_scores, scorers, self.tasks)
-        self.scores = Replayed(mean, all(map(is_recordable, models)))
+        self._scorers = [self._scorer(model.to(self.device), supports) for model in models]
 
     @classmethod
     def of(
@@ -86,6 +82,11 @@ class Segmenter:
         if options.supports and supports is None:
             raise InputError(f"{run.folder} holds a {run.network} network, which has no supports")
         return cls(models, run.view, supports, options, boundaries)
+
+    @torch.no_grad()
+    def scores(self, chips: Tensor) -> Tensor:
+        each = [scorer(chips)[:, : self.tasks] for scorer in self._scorers]
+        return torch.stack(each).float().mean(0)
 
     def blocks(self, image: Image, scene: Box) -> Iterator[Block]:
         """Covers `scene` once, reading no pixel outside it."""
@@ -130,13 +131,6 @@ class Segmenter:
         if isinstance(model, PTAUNet):
             return model.predict_tasks
         return lambda chips: model(chips).softmax(1)[:, None]
-
-
-@torch.no_grad()
-def _mean_scores(
-    scorers: Sequence[Callable[[Tensor], Tensor]], tasks: int, chips: Tensor
-) -> Tensor:
-    return torch.stack([scorer(chips)[:, :tasks] for scorer in scorers]).float().mean(0)
 
 
 def _batch(model: nn.Module, view: View, supports: Tensor | None, device: torch.device) -> int:

@@ -20,7 +20,7 @@ def counted(function):
 
 
 def test_without_a_gpu_every_call_runs():
-    replayed = graphs.Replayed(function := counted(torch.neg))
+    replayed = graphs.Replayed(function := counted(torch.neg), enabled=True)
     assert [replayed(torch.tensor(x)).item() for x in range(4)] == [0, -1, -2, -3]
     assert function.count == 4
 
@@ -37,15 +37,15 @@ def test_only_our_own_code_is_recorded():
 
 
 @pytest.mark.gpu
-def test_repeated_shapes_are_replayed_and_results_stay(device, monkeypatch):
-    replayed = graphs.Replayed(function := counted(torch.neg))
-    inputs = [torch.randn(size, device=device) for size in (3, 3, 3, 2, 2, 3, 5, 5, 5)]
+def test_calls_are_replayed_where_there_is_room_and_results_stay(device, monkeypatch):
+    replayed = graphs.Replayed(function := counted(torch.neg), enabled=True)
+    inputs = list(torch.randn(4, 3, device=device))
     results = [replayed(x) for x in inputs]
-    assert all(map(torch.equal, results, map(torch.neg, inputs))) and function.count == 6
+    assert all(map(torch.equal, results, map(torch.neg, inputs))) and function.count == 2
     replayed.forget()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
     assert all(torch.equal(replayed(inputs[0]), results[0]) for _ in range(3))
-    assert function.count == 9
+    assert function.count == 5
 
 
 @pytest.mark.gpu
