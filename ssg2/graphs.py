@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
-
-from .models.networks import Network
+from torch import Tensor
 
 
 class _Recording:
@@ -43,15 +41,6 @@ class Replayed:
             self._recording = _Recording(self.function, inputs)
         self._warm = self.enabled and inputs[0].is_cuda
         return (self._recording or self.function)(*inputs)
-
-
-def is_recordable(model: nn.Module) -> bool:
-    """Others' code may wait for the GPU, or count on running at each call."""
-    return isinstance(model, Network) and all(
-        type(part).__module__.startswith(("ssg2.", "ssg2_kernels.", "torch.nn."))
-        and not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
-        for part in model.modules()
-    )
 
 
 def _has_room(device: torch.device) -> bool:

@@ -88,7 +88,7 @@ def train(
         run = _described(folder, chosen, data, model)
         if chosen.init and run.network != CUSTOM:
             chosen = _sized_like(run, chosen)
-        trainer = Trainer(run, chosen, data, model, loss)
+        trainer = Trainer(run, chosen, data, model, loss, ours=not build)
         if resuming:
             _check_same(run, chosen)
             trainer.restore()

@@ -19,7 +19,7 @@ from .data.chips import Batches
 from .data.survey import Survey
 from .errors import DivergedError
 from .files import write_csv
-from .graphs import Replayed, is_recordable
+from .graphs import Replayed
 from .objective import Loss, Objective
 from .optimisers import Optimisers
 from .processes import processes, together
@@ -32,8 +32,15 @@ MOST_SKIPPED = 10
 
 class Trainer:
     def __init__(
-        self, run: Run, config: Config, data: Survey, model: nn.Module, loss: Loss | None
+        self,
+        run: Run,
+        config: Config,
+        data: Survey,
+        model: nn.Module,
+        loss: Loss | None,
+        ours: bool,
     ) -> None:
+        """A model is `ours` if no code of the user's has had a hand in it."""
         self.run, self.config, self.data, self.state = run, config, data, processes()
         self.model = model.to(self.state.device).train()
         self.objective = Objective(model, config, loss)
@@ -44,9 +51,9 @@ class Trainer:
         self.optimisers = Optimisers(self.parameters, config)
         self.history: list[dict[str, Any]] = []
         self._before: list[tuple[Tensor, Tensor]] = []
-        # Several processes wait for the GPU, and so does keeping a repeat's random state.
+        # A graph cannot wait for the GPU. Others' code may; several processes and a repeat do.
         alone = self.state.num_processes == 1
-        self._recordable = is_recordable(model) and alone and not (loss or model.recompute)
+        self._recordable = ours and alone and not (loss or config.recompute)
 
     def restore(self) -> None:
         path = self.run.folder / RESUME
@@ -99,9 +106,10 @@ class Trainer:
                 if due:
                     # Validation and a step's recording each get all the memory.
                     self.model.zero_grad()
+                    self._before = []
                     gradients.forget()
                     row = self._validate(step + 1, losses)
-                    gradients.forget()
+                    torch.cuda.empty_cache()
                     elapsed = time.monotonic() - start
                     self._save(row | {"seconds": round(seconds + elapsed, 1)})
                     left = elapsed / (step + 1 - done) * (config.steps - step - 1)

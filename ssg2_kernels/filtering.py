@@ -17,7 +17,7 @@ LEAST_CHANNELS, LEAST_PIXELS = 32, 4096
 
 def convolve(x: Tensor, weight: Tensor, groups: int = 1) -> Tensor:
     """`torch.conv2d` for a square kernel of odd size, with same padding and no bias."""
-    if not _filters(x, weight):
+    if groups != 1 or not _filters(x, weight):
         return torch.conv2d(x, weight, padding=weight.shape[-1] // 2, groups=groups)
     backend = backends.resolve("cpu", x.device)
     assert isinstance(backend, CpuBackend)

@@ -46,7 +46,7 @@ def warped(image: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[
     return _sampled(image, labels, (_elastic, _distorted, _moved)[kind - 2], random, "zeros")
 
 
-AUGMENTATIONS = {function.__name__: function for function in (varied, turned, quartered, warped)}
+AUGMENTATIONS = {"varied": varied, "turned": turned, "quartered": quartered, "warped": warped}
 
 
 def _sampled(

@@ -53,4 +53,4 @@ class Branch(nn.Module):
 
 def _channels_last(x: Tensor) -> Tensor:
     # Unlike `contiguous`, this also sets the strides of a single channel.
-    return x.clone(memory_format=torch.channels_last)
+    return x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)

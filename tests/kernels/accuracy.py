@@ -2,6 +2,7 @@
 
 import torch
 
+# Kept apart from the package's own table, so that no change there can loosen a test.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 # Two equally accurate sums round differently, and their errors differ by chance by up to this much.
 SCATTER = 1.5

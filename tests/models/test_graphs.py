@@ -25,17 +25,6 @@ def test_without_a_gpu_every_call_runs():
     assert function.count == 4
 
 
-def test_only_our_own_code_is_recorded():
-    class Theirs(torch.nn.Identity):
-        pass
-
-    ours, changed, hooked = (small.network(ssg2.PTAUNet) for _ in range(3))
-    changed.head.merge = Theirs()
-    hooked.head.register_forward_hook(print)
-    assert graphs.is_recordable(ours)
-    assert not any(map(graphs.is_recordable, [changed, hooked, ours.head]))
-
-
 @pytest.mark.gpu
 def test_calls_are_replayed_where_there_is_room_and_results_stay(device, monkeypatch):
     replayed = graphs.Replayed(function := counted(torch.neg), enabled=True)

@@ -177,3 +177,9 @@ def test_a_wide_network_predicts_the_same_by_minimal_filtering():
     model, x = ssg2.PTAUNet(3, 2, 32, (1, 1, 1, 1), 64).eval(), torch.randn(2, 3, 64, 96)
     with_gradients, filtered = model(x)[:, :2].detach(), model.predict(x)
     assert 0 < error(filtered, with_gradients) < 1e-5
+
+
+def test_vmap():
+    model, x = small.network(ssg2.PTAUNet).eval(), torch.randn(2, 1, 3, 64, 64)
+    with torch.no_grad():
+        assert error(torch.vmap(model)(x)[:, 0], model(x[:, 0])) < 1e-4

@@ -13,6 +13,7 @@ from ssg2 import pictures
 from ssg2.api import DivergedError, InputError, Run, evaluate, predict, train
 from ssg2.cli import run_command
 from ssg2.config import load_config
+from ssg2.graphs import Replayed
 from ssg2.models.authors import _their_key
 from ssg2.objective import cross_entropy
 from ssg2.optimisers import Optimisers
@@ -319,3 +320,20 @@ def test_cuda_graphs_change_no_loss(tmp_path, data, monkeypatch, no_curves):
         for name in ("replayed", "launched")
     )
     assert replayed == pytest.approx(launched, rel=1e-3)
+
+
+def test_a_users_code_is_never_recorded(tmp_path, data, monkeypatch, no_curves):
+    enabled = []
+
+    def noting(function, wanted):
+        enabled.append(wanted)
+        return Replayed(function, wanted)
+
+    def build(bands, classes):
+        return ssg2.PTAUNet(bands, classes, 4, (1, 1, 1, 1))
+
+    monkeypatch.setattr("ssg2.trainer.Replayed", noting)
+    options = [{}, {"build": build}, {"loss": ssg2.multitask_loss}, {"recompute": True}]
+    for number, own in enumerate(options):
+        train(tmp_path / str(number), **data | {"model": "pta-unet", "steps": 1} | own)
+    assert enabled == [True, False, False, False]
