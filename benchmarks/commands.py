@@ -114,8 +114,6 @@ def main(arguments: Sequence[str]) -> None:
             calls[f"train, {form}"] = functools.partial(
                 api.train, folder / form, **shared | settings
             )
-            # One window at a time, as in that validation, spares the compiler more shapes.
-            shared["batch"] = 1 if form == "compiled" else None
             maps = run.folder, scene, folder / "maps"
             calls[f"predict, {form}"] = functools.partial(api.predict, *maps, **shared)
         calls["train, only loading and labels"] = loading(config, run)
