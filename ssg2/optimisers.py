@@ -28,7 +28,7 @@ class Optimisers:
             ]
             return
         if config.method.optimiser == "muon":
-            self.parts += [Muon(list(filter(_is_matrix, parameters)), options)]
+            self.parts += [Muon([{"params": list(filter(_is_matrix, parameters))}], options)]
             parameters = [x for x in parameters if not _is_matrix(x)]
             options = options | {"weight_decay": 0}
         group = {"params": parameters}
@@ -67,9 +67,6 @@ class Muon(torch.optim.Optimizer):
     `torch.optim.Muon` takes no convolutions, and multiplies in bfloat16, which for our `small`
     network takes 15 times as long on a CPU with only AVX2.
     """
-
-    def __init__(self, weights: Sequence[Tensor], options: dict[str, Any]) -> None:
-        super().__init__([{"params": weights}], options)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

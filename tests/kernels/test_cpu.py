@@ -209,6 +209,8 @@ def test_minimal_filtering_leaves_other_calls_to_pytorch():
         assert agrees(x.contiguous()) and agrees(x[:, :40], weight[:, :40])
         assert agrees(weight=weight[:, :32], groups=2) and agrees(weight=weight[..., :1, :1])
         assert agrees(x.double(), weight.double())
+        with pytest.raises(RuntimeError, match="groups=2"):
+            filtering.convolve(x, weight, groups=2)
         for context in torch.autocast("cpu"), sk.use_backend("reference"):
             with context:
                 assert agrees()

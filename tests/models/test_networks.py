@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import ssg2
 from benchmarks import plain
 from ssg2.models import blocks
+from ssg2_kernels.backends.cpu import CpuBackend
 from tests.models import small
 from tests.models.golden import error
 
@@ -172,11 +174,14 @@ def test_bad_inputs():
             small.network(kind)(target[:, :1])
 
 
-def test_a_wide_network_predicts_the_same_by_minimal_filtering():
+def test_a_wide_network_predicts_the_same_by_minimal_filtering(monkeypatch):
     torch.manual_seed(0)
     model, x = ssg2.PTAUNet(3, 2, 32, (1, 1, 1, 1), 64).eval(), torch.randn(2, 3, 64, 96)
-    with_gradients, filtered = model(x)[:, :2].detach(), model.predict(x)
-    assert 0 < error(filtered, with_gradients) < 1e-5
+    convolve = mock.create_autospec(CpuBackend.convolve, side_effect=CpuBackend.convolve)
+    monkeypatch.setattr(CpuBackend, "convolve", convolve)
+    with_gradients = model(x)[:, :2].detach()
+    assert not convolve.called
+    assert error(model.predict(x), with_gradients) < 1e-5 and convolve.called
 
 
 def test_vmap():
